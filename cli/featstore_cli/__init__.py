@@ -1,0 +1,1 @@
+"""The featstore command line, and the workflows that need both pixels and heads."""

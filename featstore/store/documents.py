@@ -1,0 +1,51 @@
+"""Records as checksummed JSON, in the form of a Zarr group's metadata."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import xxhash
+from pydantic import BaseModel
+
+from featstore.errors import DamagedStoreError, StoreError
+from featstore.store.records import FORMAT_VERSION, Outline
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def digest(value: Any) -> str:
+    """A checksum of a JSON value that does not depend on spacing or on the order of keys."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def outlines_digest(outlines: Sequence[Outline]) -> str:
+    """Identifies a set of outlines, in whatever order they come."""
+    return digest(sorted(digest(outline.model_dump(mode="json")) for outline in outlines))
+
+
+def encode(record: BaseModel | None = None) -> bytes:
+    """A group's `zarr.json`, with the record and its checksum as attributes."""
+    attributes: dict[str, Any] = {}
+    if record is not None:
+        content = record.model_dump(mode="json")
+        attributes = {"featstore": content, "checksum": digest(content)}
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
+
+
+def decode(data: bytes, kind: type[Record], where: str) -> Record:
+    """The record in a `zarr.json`. `where` names the file in errors."""
+    try:
+        attributes = json.loads(data)["attributes"]
+        content = attributes["featstore"]
+        # Before the checksum, which a later format may compute in another way.
+        if (version := content.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+            raise StoreError(
+                f"{where} has store format version {version}, and this release reads up to "
+                f"version {FORMAT_VERSION}. Upgrade featstore to open it."
+            )
+        if attributes["checksum"] != digest(content):
+            raise DamagedStoreError(f"{where} fails its checksum")
+        return kind.model_validate(content)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedStoreError(f"{where} is not a readable featstore record") from error

@@ -1,0 +1,81 @@
+"""What a store holds, and whether it is whole."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from featstore.errors import DamagedStoreError
+from featstore.store.records import SlideRecord
+from featstore.store.space import FeatureSpace, Frozen
+from featstore.store.store import Store, StoreLike, open_store
+
+
+class StoreInfo(Frozen):
+    """`rows` maps each finished slide to its locations; `failed` and `damaged` map to reasons."""
+
+    format_version: int
+    space: FeatureSpace
+    scales: list[str]
+    slides: int
+    locations: int
+    rows: dict[str, int]
+    empty: list[str]
+    failed: dict[str, str]
+    damaged: dict[str, str]
+
+
+class Verification(Frozen):
+    """`damaged` maps slide ids to reasons. `problems` concern the store as a whole."""
+
+    ok: bool
+    checked: int
+    damaged: dict[str, str]
+    problems: list[str]
+
+
+def info(store: StoreLike) -> StoreInfo:
+    """Summarise a store from its records, without reading any array."""
+    store = open_store(store)
+    damaged: dict[str, str] = {}
+    records = store.records(damaged)
+    rows = {record.id: record.rows for record in records if record.rows}
+    return StoreInfo(
+        format_version=store.header.format_version,
+        space=store.space,
+        scales=store.scales,
+        slides=len(rows),
+        locations=sum(rows.values()),
+        rows=rows,
+        empty=[record.id for record in records if not record.rows],
+        failed=store.failures(),
+        damaged=damaged,
+    )
+
+
+def verify(store: StoreLike) -> Verification:
+    """Read everything in a store against its checksums, and name each damaged slide."""
+    opened = open_store(store).reopened()
+    damaged: dict[str, str] = {}
+    records = opened.records(damaged)
+    checked = len(records) + len(damaged)
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        reasons = pool.map(lambda record: _damage(opened, record), records)
+        damaged |= {r.id: reason for r, reason in zip(records, reasons, strict=True) if reason}
+    problems = []
+    try:
+        _ = opened.probe
+    except DamagedStoreError as error:
+        problems.append(f"The probe is damaged: {error}. Copy the store again from its source.")
+    return Verification(
+        ok=not (damaged or problems), checked=checked, damaged=damaged, problems=problems
+    )
+
+
+def _damage(store: Store, record: SlideRecord) -> str | None:
+    slide = store[record.id]
+    try:
+        for name in record.arrays:
+            slide.array(name)
+        _ = slide.outlines
+    except DamagedStoreError as error:
+        return str(error)
+    return None

@@ -1,0 +1,98 @@
+"""What a store says about itself and about each slide."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from featstore.store.space import FeatureSpace, Frozen, ScaleName, Stains
+
+FORMAT_VERSION = 1
+
+
+class ArrayRecord(Frozen):
+    """An array's shape and type, and a checksum of its values."""
+
+    shape: tuple[NonNegativeInt, ...]
+    dtype: Literal["float16", "float32", "float64", "uint8"]
+    checksum: str
+
+
+class Header(Frozen):
+    """The store's own record. `pretraining` holds what self-trained encoders say of themselves."""
+
+    format_version: int = FORMAT_VERSION
+    space: FeatureSpace
+    probe: dict[ScaleName, ArrayRecord] = Field(default_factory=dict)
+    pretraining: dict[ScaleName, dict[str, Any]] = Field(default_factory=dict)
+
+
+class Geometry(Frozen):
+    """A slide's level 0: enough to place outlines on it without the slide. Pairs are x, y."""
+
+    mpp: tuple[PositiveFloat, PositiveFloat]
+    size: tuple[PositiveInt, PositiveInt] | None = None
+    mpp_overridden: bool = False
+    bounds_origin: tuple[int, int] = (0, 0)
+    """Where the scanned area starts, in pixels. QuPath measures from here."""
+    center_offset_nm: tuple[float, float] | None = None
+    """The image's centre as seen from the glass slide's centre. NDPA measures from the latter."""
+
+
+class Sampling(Frozen):
+    """How the locations were chosen. `regions` is set when only outlined tissue was kept."""
+
+    stride_um: PositiveInt
+    tissue_rule: int
+    regions: str | None = None
+    """The `outlines_digest` of the outlines that limited the extraction."""
+
+
+class StainFit(Frozen):
+    """A slide's own stains, the gain applied to each, and why the usual fit was not used."""
+
+    stains: Stains
+    gain: tuple[float, float]
+    fallback: str | None = None
+
+
+class SlideRecord(Frozen):
+    """One finished slide. A slide without tissue is `empty`, and has no rows."""
+
+    id: str
+    status: Literal["done", "empty"]
+    fingerprint: str
+    geometry: Geometry
+    sampling: Sampling | None = None
+    stain: StainFit | None = None
+    arithmetic: dict[ScaleName, str] = Field(default_factory=dict)
+    dropped: NonNegativeInt = 0
+    """Locations left out because they touch a damaged part of the slide."""
+    mask_mpp: PositiveFloat | None = None
+    thumbnail_mpp: PositiveFloat | None = None
+    origin: str | None = None
+    patient: str | None = None
+    arrays: dict[str, ArrayRecord] = Field(default_factory=dict)
+
+    @property
+    def rows(self) -> int:
+        return self.arrays["centers"].shape[0] if "centers" in self.arrays else 0
+
+
+class Failure(Frozen):
+    """Why a slide's last extraction failed."""
+
+    id: str
+    reason: str
+
+
+class Outline(Frozen):
+    """The area of one class: a GeoJSON Polygon or MultiPolygon in level-0 pixels."""
+
+    name: str
+    geometry: dict[str, Any]
+
+
+class Outlines(Frozen):
+    """All outlines of one slide."""
+
+    outlines: list[Outline]

@@ -1,0 +1,90 @@
+"""One slide of a store."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from featstore.errors import DamagedStoreError, UnknownNameError
+from featstore.store import arrays, documents
+from featstore.store.folder import Folder
+from featstore.store.layout import METADATA, OUTLINES, slide_key
+from featstore.store.records import Outline, Outlines, SlideRecord
+from featstore.store.space import FeatureSpace, ordered_scales, scale_name
+
+
+def damaged(files: Folder, slide_id: str, cause: object) -> DamagedStoreError:
+    return DamagedStoreError(
+        f"Slide {slide_id} in {files.name} is damaged: {cause}. Copy the store again from its "
+        "source, or delete that slide's folder and extract the slide again."
+    )
+
+
+class StoredSlide:
+    """Reads a slide's arrays on demand, and refuses any that fail their checksum."""
+
+    def __init__(self, files: Folder, space: FeatureSpace, record: SlideRecord) -> None:
+        self._files = files
+        self._key = slide_key(record.id)
+        self.space = space
+        self.record = record
+
+    def __repr__(self) -> str:
+        return f"<StoredSlide {self.id!r}: {len(self)} rows>"
+
+    def __len__(self) -> int:
+        return self.record.rows
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def centers(self) -> np.ndarray:
+        """(N, 2) float64: x, y in level-0 pixels. Row i of every scale has centre i."""
+        return self.array("centers") if len(self) else np.empty((0, 2))
+
+    def features(self, scale: str | float, dtype: DTypeLike = np.float32) -> np.ndarray:
+        """(N, D) embeddings. They are stored as float16, so that type is the fastest to read."""
+        name = scale_name(scale)
+        if name not in self.space.scales:
+            known = ", ".join(ordered_scales(self.space.scales))
+            raise UnknownNameError(f"{self._files.name} has no {name} features, only {known}.")
+        if not len(self):
+            return np.empty((0, self.space.scales[name].dim), dtype)
+        return self.array(name).astype(dtype, copy=False)
+
+    @property
+    def mask(self) -> np.ndarray | None:
+        """(H, W) bool tissue mask at `record.mask_mpp`, from the slide's top left corner."""
+        return self.array("mask").astype(bool) if "mask" in self.record.arrays else None
+
+    @property
+    def thumbnail(self) -> np.ndarray | None:
+        """(H, W, 3) uint8 picture at `record.thumbnail_mpp`, from the slide's top left corner."""
+        return self.array("thumbnail") if "thumbnail" in self.record.arrays else None
+
+    @property
+    def outlines(self) -> list[Outline]:
+        """The slide's outlined regions; none if it was not annotated."""
+        folder = f"outlines/{self._key}"
+        marked = self._files.exists(f"{folder}/{METADATA}")
+        data = self._files.read(f"{folder}/{OUTLINES}")
+        if data is None and not marked:
+            return []
+        try:
+            return documents.decode(data or b"", Outlines, f"{folder}/{OUTLINES}").outlines
+        except DamagedStoreError as error:
+            raise DamagedStoreError(
+                f"The outlines of slide {self.id} in {self._files.name} are damaged: {error}. "
+                "Run `featstore annotate` again."
+            ) from error
+
+    def array(self, name: str) -> np.ndarray:
+        """One of `record.arrays`, as it is stored."""
+        try:
+            record = self.record.arrays[name]
+        except KeyError:
+            raise damaged(self._files, self.id, f"its record lists no {name} array") from None
+        try:
+            return arrays.read(self._files.zarr, f"slides/{self._key}/{name}", record)
+        except DamagedStoreError as error:
+            raise damaged(self._files, self.id, error) from error

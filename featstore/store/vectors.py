@@ -1,0 +1,74 @@
+"""Checks on vectors that were made elsewhere, before they enter a store."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import ValidationError
+
+from featstore.errors import SettingsError
+from featstore.store import arrays, documents
+from featstore.store.records import Geometry, SlideRecord
+from featstore.store.space import FeatureSpace, ordered_scales, scale_name
+
+_FLOAT16 = np.finfo(np.float16)
+
+
+def checked_slide(
+    slide_id: str,
+    space: FeatureSpace,
+    centers: ArrayLike,
+    mpp: float,
+    features: Mapping[str, ArrayLike],
+    patient: str | None,
+    origin: str | None,
+    fingerprint: str | None,
+) -> tuple[SlideRecord, dict[str, np.ndarray]]:
+    """The record and the arrays to commit, or an error that says what does not fit."""
+    xy = np.asarray(centers, dtype=np.float64)
+    if xy.ndim != 2 or xy.shape[1] != 2 or not np.isfinite(xy).all():
+        raise SettingsError(
+            f"Slide {slide_id}: centers must be finite x, y pairs of shape (N, 2); got {xy.shape}."
+        )
+    given, scales = ordered_scales(features), ordered_scales(space.scales)
+    if given != scales:
+        raise SettingsError(
+            f"Slide {slide_id} has features at {', '.join(given) or 'no scale'}. "
+            f"Give them at each of the store's scales: {', '.join(scales)}."
+        )
+    values = {
+        name: _as_float16(rows, (len(xy), space.scales[name].dim), f"Slide {slide_id} at {name}")
+        for name, rows in ((scale_name(scale), rows) for scale, rows in features.items())
+    }
+    checksums = {name: arrays.describe(rows).checksum for name, rows in values.items() if len(xy)}
+    try:
+        record = SlideRecord(
+            id=slide_id,
+            status="done" if len(xy) else "empty",
+            fingerprint=fingerprint or documents.digest(checksums or slide_id),
+            geometry=Geometry(mpp=(mpp, mpp)),
+            patient=patient,
+            origin=origin,
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise SettingsError(f"Slide {slide_id}, {first['loc'][0]}: {first['msg']}.") from error
+    return record, ({"centers": xy, **values} if len(xy) else {})
+
+
+def _as_float16(rows: ArrayLike, shape: tuple[int, int], where: str) -> np.ndarray:
+    values = np.asarray(rows)
+    if values.shape != shape or values.dtype.kind not in "fiub":
+        raise SettingsError(
+            f"{where}: expected numbers of shape {shape}, one row per centre; "
+            f"got {values.dtype} of shape {values.shape}."
+        )
+    largest = float(np.abs(values, dtype=np.result_type(values, np.float32)).max(initial=0))
+    if not np.isfinite(largest):
+        raise SettingsError(f"{where}: the features hold NaN or infinity. Leave those rows out.")
+    if largest > float(_FLOAT16.max) or 0 < largest < float(_FLOAT16.smallest_normal):
+        raise SettingsError(
+            f"{where}: the largest value is {largest:g}, which float16 cannot hold accurately. "
+            "Multiply the features of all slides by one constant that brings them near 1."
+        )
+    return np.ascontiguousarray(values, dtype=np.float16)
