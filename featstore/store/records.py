@@ -93,6 +93,7 @@ class Outline(Frozen):
 
 
 class Outlines(Frozen):
-    """All outlines of one slide."""
+    """All outlines of the slide with this fingerprint."""
 
+    fingerprint: str
     outlines: list[Outline]

@@ -71,12 +71,14 @@ class StoredSlide:
         if data is None and not marked:
             return []
         try:
-            return documents.decode(data or b"", Outlines, f"{folder}/{OUTLINES}").outlines
+            found = documents.decode(data or b"", Outlines, f"{folder}/{OUTLINES}")
         except DamagedStoreError as error:
             raise DamagedStoreError(
                 f"The outlines of slide {self.id} in {self._files.name} are damaged: {error}. "
                 "Run `featstore annotate` again."
             ) from error
+        # They outlive a repair of their slide, but say nothing of another slide under its id.
+        return found.outlines if found.fingerprint == self.record.fingerprint else []
 
     def array(self, name: str) -> np.ndarray:
         """One of `record.arrays`, as it is stored."""

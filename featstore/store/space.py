@@ -128,10 +128,8 @@ class FeatureSpace(Frozen):
     ) -> None:
         """Refuse another feature space. `names` says whose the two spaces are, ours first."""
         if found := self.differences(other, scales):
-            listed = "".join(f"\n  {line}" for line in found)
-            raise FeatureSpaceError(
-                f"The feature space of {names[0]} differs from that of {names[1]}:{listed}\n{advice}"
-            )
+            heading = f"The feature space of {names[0]} differs from that of {names[1]}:"
+            raise FeatureSpaceError("\n".join([heading, *(f"  {line}" for line in found), advice]))
 
 
 def lowest_cosine(a: np.ndarray, b: np.ndarray) -> float:

@@ -164,12 +164,18 @@ class Store:
         self._files.write({f"{folder}/{PENDING}": b""})
         for name in set(self._files.children(folder)) - {PENDING}:
             self._files.delete(f"{folder}/{name}")  # what a killed job left
-        self._files.delete(f"outlines/{key}")  # those of a slide that was deleted by hand
         _write_arrays(self._files, folder, values)
         complete = record.model_copy(update={"arrays": described})
         self._files.create(f"{folder}/{METADATA}", documents.encode(complete))
         self._files.delete(f"{folder}/{PENDING}")
         self._files.delete(f"failures/{key}")
+
+    def discard(self, slide_id: str) -> None:
+        """Make a claimed slide absent, so that it can be written again. Its outlines stay."""
+        key = slide_key(slide_id)
+        self._files.write({f"slides/{key}/{PENDING}": b""})
+        self._files.delete(f"slides/{key}/{METADATA}")
+        self._records.pop(key, None)
 
     def note_failure(self, slide_id: str, reason: str) -> None:
         """Keep the reason for `info`. It must hold no path, since stores are shared."""
@@ -178,14 +184,15 @@ class Store:
 
     def set_outlines(self, slide_id: str, outlines: Sequence[Outline]) -> None:
         """Replace all outlines of a finished slide."""
-        sampling = self[slide_id].record.sampling
+        record = self[slide_id].record
+        sampling = record.sampling
         if sampling and sampling.regions not in (None, documents.outlines_digest(outlines)):
             raise StoreError(
                 f"Slide {slide_id} in {self.name} was extracted with --regions-only, so it has no "
                 "rows for other outlines. Extract it into a new store with the new outlines."
             )
         folder = f"outlines/{slide_key(slide_id)}"
-        document = documents.encode(Outlines(outlines=list(outlines)))
+        document = documents.encode(Outlines(fingerprint=record.fingerprint, outlines=[*outlines]))
         self._files.replace(f"{folder}/{OUTLINES}", document)
         # A second file, so that the loss of the first cannot pass for "never annotated".
         self._files.replace(f"{folder}/{METADATA}", documents.encode())
