@@ -1,0 +1,106 @@
+"""Joins slides to their rows in the tables, and refuses rows that contradict each other."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from featstore.store.names import SlideNames, fold, some, tcga_barcode
+from featstore.store.tables import Row, Table, TableError
+
+
+def patient_key(text: str) -> str:
+    """The form in which patient ids are compared. A TCGA barcode counts up to the patient."""
+    barcode = tcga_barcode(text.strip())
+    return fold(barcode.patient if barcode else text)
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Per slide: its rows in the label table, its rows in both tables, and its patient."""
+
+    label_rows: dict[str, list[Row]]
+    all_rows: dict[str, list[Row]]
+    patients: dict[str, str]
+    by_patient: bool
+
+
+def join(slide_ids: Sequence[str], tables: list[Table], known: Mapping[str, str]) -> Joined:
+    """`tables` are the label table and any slide table. `known` has patients from elsewhere."""
+    names = SlideNames(slide_ids)
+    named = [_rows_by_slide(table, names) for table in tables]
+    rows = {slide: [row for found in named for row in found.get(slide, ())] for slide in slide_ids}
+    patients = _patients(rows, known)
+    labels = tables[0]
+    # Beside a slide table, a column such as `filename` that names no slide means something else.
+    by_patient = "patient" in labels.columns and (
+        "slide" not in labels.columns or (len(tables) > 1 and not named[0])
+    )
+    if not by_patient:
+        return Joined(named[0], rows, patients, by_patient)
+
+    of_patient = defaultdict(list)
+    for row in labels.rows:
+        of_patient[patient_key(row.cells["patient"])].append(row)
+    if len(tables) == 1:  # a slide may be named after its patient
+        for slide, own in _rows_by_slide(labels, names, "patient").items():
+            patients.setdefault(slide, min(row.cells["patient"] for row in own))
+    label_rows = {s: own for s, p in patients.items() if (own := of_patient.get(patient_key(p)))}
+    rows = {slide: [*own, *label_rows.get(slide, ())] for slide, own in rows.items()}
+    return Joined(label_rows, rows, patients, by_patient)
+
+
+def agreed(slide: str, rows: Iterable[Row], role: str, key: Callable[[str], str]) -> str | None:
+    """The one value that a slide's rows give for a role. Cells whose key is empty do not count."""
+    first: dict[str, Row] = {}
+    for row in rows:
+        if value := key(row.cells[role]):
+            first.setdefault(value, row)
+    if len(first) > 1:
+        claims = some(f"{row.cells[role]!r} ({row})" for row in first.values())
+        raise TableError(
+            f"Slide {slide} has more than one {role}: {claims}. Correct or delete the wrong row."
+        )
+    return next((row.cells[role] for row in first.values()), None)
+
+
+def one_spelling(values: Mapping[str, str], key: Callable[[str], str]) -> dict[str, str]:
+    """The same mapping, with values that have one key spelled one way, whatever their order."""
+    spellings = {key(value): value for value in sorted(set(values.values()), reverse=True)}
+    return {slide: spellings[key(value)] for slide, value in values.items()}
+
+
+def _rows_by_slide(table: Table, names: SlideNames, role: str = "slide") -> dict[str, list[Row]]:
+    found = defaultdict(list)
+    for row in table.rows:
+        if not (name := row.cells[role]):
+            continue
+        slides = names.find(name)
+        if len(slides) > 1:
+            raise TableError(
+                f"{row}: {name!r} fits more than one slide ({some(slides)}). "
+                "Give each of them a row with its full id."
+            )
+        for slide in slides or names.under(name):
+            found[slide].append(row)
+    return dict(found)
+
+
+def _patients(rows: Mapping[str, list[Row]], known: Mapping[str, str]) -> dict[str, str]:
+    """From the tables first, then from `known`, then from the slide's TCGA barcode."""
+    patients = {}
+    for slide, own in rows.items():
+        if patient := agreed(slide, own, "patient", patient_key) or known.get(slide):
+            patients[slide] = patient
+    barcodes = {slide: code.patient for slide in rows if (code := tcga_barcode(slide))}
+    # Where a table calls a TCGA patient something else, so must the slides that it leaves out.
+    aliases = {}
+    for slide in sorted(barcodes.keys() & patients.keys()):
+        stated = tcga_barcode(patients[slide])
+        if stated and stated.patient != barcodes[slide]:
+            where = some(row for row in rows[slide] if row.cells["patient"]) or "the store"
+            raise TableError(
+                f"Slide {slide} has more than one patient: {stated.patient} ({where}) and "
+                f"{barcodes[slide]} (its own barcode). Correct the patient."
+            )
+        aliases[barcodes[slide]] = patients[slide]
+    return {slide: aliases.get(code, code) for slide, code in barcodes.items()} | patients
