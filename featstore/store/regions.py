@@ -15,6 +15,8 @@ ANY = "any"
 """The region that is inside any outline, whatever its class."""
 TISSUE = "tissue"
 """The region that holds every row."""
+RESERVED_NAMES = (ANY, TISSUE, "auto")
+"""What `--region` means by these is not a class, so no class may have such a name."""
 
 _FEW_VERTICES = 256
 _ROUNDING = 1e-9  # so that a patch wholly inside passes a fraction of 1

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from featstore.errors import FeatstoreError, SettingsError
-from featstore_cli.commands import stores
+from featstore_cli.commands import annotate, extraction, stores
 
 
 class _Commands(click.Group):
@@ -33,3 +33,6 @@ def main() -> None:
 
 main.add_command(stores.info)
 main.add_command(stores.verify)
+main.add_command(extraction.extract)
+main.add_command(extraction.preview)
+main.add_command(annotate.annotate)

@@ -1,0 +1,77 @@
+"""Adds outlines to a store that exists, without its slides and without encoding."""
+
+import os
+from pathlib import Path
+
+from featstore.annotations.finding import EXTENSIONS, find_annotations
+from featstore.annotations.reading import read_outlines
+from featstore.annotations.shapes import AnnotationError
+from featstore.errors import DamagedStoreError, FeatstoreError
+from featstore.store import Store, StoreLike, open_store
+from featstore.store.names import some
+from featstore.store.regions import inside
+from featstore.store.space import Frozen
+
+
+class AnnotateResult(Frozen):
+    """What `annotate` did.
+
+    `annotated` gives, per slide, the number of rows inside each class. `empty` lists the slides
+    whose file has no area, `failed` maps slides to reasons, `without_file` lists the slides that
+    no file names, and `unmatched` the files that name no slide.
+    """
+
+    annotated: dict[str, dict[str, int]]
+    empty: list[str]
+    failed: dict[str, str]
+    without_file: list[str]
+    unmatched: list[Path]
+
+
+def annotate(store: StoreLike, folder: str | os.PathLike[str]) -> AnnotateResult:
+    """Replace the outlines of each slide that has a file in `folder`, and leave the others be.
+
+    A slide whose file cannot be used keeps its outlines, and is listed as failed.
+    """
+    store = open_store(store)
+    failed: dict[str, str] = {}
+    slides = [record.id for record in store.records(failed)]
+    matches = find_annotations(folder, [*slides, *failed])
+    if not matches.files:
+        found = some(path.name for path in matches.unmatched)
+        raise AnnotationError(
+            f"No annotation file in {folder} is named after a slide of {store.name}. The slides "
+            f"are {some(slides) or 'none'}, and the files are {found or 'none'}. "
+            f"Name each file with its slide's id and one of {', '.join(EXTENSIONS)}."
+        )
+    rows = {}
+    for slide, path in matches.files.items():
+        try:
+            rows[slide] = _annotate_slide(store, slide, path)
+        except FeatstoreError as error:
+            failed[slide] = str(error)
+    return AnnotateResult(
+        annotated={slide: classes for slide, classes in rows.items() if classes},
+        empty=[slide for slide, classes in rows.items() if not classes],
+        failed=failed,
+        without_file=[slide for slide in slides if slide not in matches.files],
+        unmatched=matches.unmatched,
+    )
+
+
+def _annotate_slide(store: Store, slide_id: str, path: Path) -> dict[str, int]:
+    slide = store[slide_id]
+    outlines = read_outlines(path, slide.record.geometry)
+    centers = slide.centers
+    try:
+        before = slide.outlines
+    except DamagedStoreError:
+        before = None  # writing them again is the repair
+    if before and not outlines:
+        raise AnnotationError(
+            f"{path} has no area annotations, so the slide keeps the outlines that it had. Export "
+            f"the areas again, or remove them with `store.set_outlines({slide_id!r}, [])`."
+        )
+    if outlines != before:
+        store.set_outlines(slide_id, outlines)
+    return {outline.name: int(inside([outline], centers).sum()) for outline in outlines}
