@@ -1,0 +1,73 @@
+"""A live bar on a terminal, and plain lines in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import rich.console
+import rich.progress
+
+from featstore_cli.commands.output import count, duration
+
+if TYPE_CHECKING:
+    from featstore.extract.progress import Outcome, Progress
+
+_LOG_SECONDS = 15
+
+
+class Bar:
+    def __init__(self, bar: rich.progress.Progress) -> None:
+        self._bar = bar
+        self._task = bar.add_task("starting", total=None)
+        self._logged = time.monotonic()
+
+    def say(self, line: str) -> None:
+        self._bar.console.out(line, highlight=False)
+
+    def show(self, fraction: float, text: str) -> None:
+        self._bar.update(self._task, total=1, completed=fraction, description=text)
+        if self._bar.disable and time.monotonic() - self._logged > _LOG_SECONDS:
+            self._logged = time.monotonic()
+            self.say(f"{fraction:.0%}: {text}")
+
+
+@contextmanager
+def progress_bar() -> Iterator[Bar]:
+    console = rich.console.Console(stderr=True)
+    with rich.progress.Progress(
+        rich.progress.BarColumn(bar_width=24),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as bar:
+        yield Bar(bar)
+
+
+@contextmanager
+def extraction_progress() -> Iterator[Callable[["Progress"], None]]:
+    with progress_bar() as bar:
+
+        def listen(now: "Progress") -> None:
+            text = f"{now.slides_done}/{now.slides} slides"
+            if now.seconds_left is not None:
+                text += f", {now.rate:,.0f} embeddings/s, {duration(now.seconds_left)} left"
+            if now.finished and (line := _describe(now.finished)):
+                bar.say(line if now.finished.error else f"{line} [{text}]")
+            bar.show(now.fraction, text)
+
+        yield listen
+
+
+def _describe(outcome: "Outcome") -> str | None:
+    if outcome.status == "failed":
+        return f"Failed: {outcome.error}"
+    if outcome.status == "skipped" and not outcome.error:
+        return None
+    found = count(outcome.rows, "location") if outcome.rows else "no tissue"
+    refused = [f"Its outlines were not stored: {outcome.error}"] if outcome.error else []
+    return " ".join([f"{outcome.slide}: {found}.", *outcome.notes, *refused])

@@ -1,0 +1,124 @@
+"""ResNet-50's convolutional layers for inference, with batch norm folded into the weights.
+
+This computes what torchvision's ResNet-50 does, from the same tensors. It is spelled out because
+fusing each ReLU and residual sum into its convolution takes a CPU to its arithmetic limit.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+WIDTH = 2048
+INPUT_MEAN = (0.485, 0.456, 0.406)
+INPUT_STD = (0.229, 0.224, 0.225)
+
+_NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
+_NORM_EPSILON = 1e-5
+
+
+class Layer(NamedTuple):
+    """A convolution and its batch norm, under torchvision's names."""
+
+    conv: str
+    norm: str
+    shape: tuple[int, int, int, int]
+    stride: int = 1
+
+
+_STEM = Layer("conv1", "bn1", (64, 3, 7, 7), 2)
+
+
+def _bottlenecks() -> Iterator[list[Layer]]:
+    """Each block's three layers, and a fourth where its shortcut has one."""
+    inputs = 64
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        width = 64 << stage
+        for block in range(blocks):
+            at, stride = f"layer{stage + 1}.{block}", 2 if stage and not block else 1
+            layers = [
+                Layer(f"{at}.conv1", f"{at}.bn1", (width, inputs, 1, 1)),
+                Layer(f"{at}.conv2", f"{at}.bn2", (width, width, 3, 3), stride),
+                Layer(f"{at}.conv3", f"{at}.bn3", (4 * width, width, 1, 1)),
+                Layer(
+                    f"{at}.downsample.0", f"{at}.downsample.1", (4 * width, inputs, 1, 1), stride
+                ),
+            ]
+            yield layers[:3] if block else layers
+            inputs = 4 * width
+
+
+def tensor_shapes() -> dict[str, tuple[int, ...]]:
+    """The tensors that make up a backbone."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for layer in (_STEM, *(layer for block in _bottlenecks() for layer in block)):
+        shapes[f"{layer.conv}.weight"] = layer.shape
+        shapes |= {f"{layer.norm}.{part}": layer.shape[:1] for part in _NORM_PARTS}
+    return shapes
+
+
+class _Conv:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], layer: Layer, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        gamma, beta, mean, variance = (tensors[f"{layer.norm}.{part}"] for part in _NORM_PARTS)
+        gain = gamma / torch.sqrt(variance + _NORM_EPSILON)
+        weight = tensors[f"{layer.conv}.weight"] * gain[:, None, None, None]
+        self.weight = weight.to(device, dtype, memory_format=torch.channels_last)
+        self.bias = (beta - mean * gain).to(device, dtype)
+        self.stride, self.padding = [layer.stride] * 2, [layer.shape[-1] // 2] * 2
+
+    def __call__(self, x: Tensor, *, relu: bool = True, onto: Tensor | None = None) -> Tensor:
+        """With `onto`, that tensor is added before the ReLU, and may be overwritten."""
+        y = functional.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+        if onto is not None:
+            y += onto
+        return y.relu_() if relu else y
+
+
+class _OneDnnConv(_Conv):
+    """The operators that `torch.compile` emits on a CPU, without its compiler or its wait."""
+
+    packed: Tensor | None = None
+
+    def __call__(self, x: Tensor, *, relu: bool = True, onto: Tensor | None = None) -> Tensor:
+        ops, geometry = torch.ops.mkldnn, (self.padding, self.stride, [1, 1], 1)
+        if self.packed is None:
+            self.packed = ops._reorder_convolution_weight(self.weight, *geometry, list(x.shape))
+        layer = x, self.packed, self.bias, *geometry
+        if onto is None:
+            return ops._convolution_pointwise(*layer, "relu" if relu else "none", [], "")
+        return ops._convolution_pointwise_.binary(onto, *layer, "add", 1.0, "relu", [], "")
+
+
+def has_onednn() -> bool:
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return x86 and torch.backends.mkldnn.is_available()
+
+
+class Backbone:
+    """(N, 3, H, W) float32 pixels from 0 to 255, to (N, 2048) float32. Safe across threads."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        conv = _OneDnnConv if device.type == "cpu" and has_onednn() else _Conv
+        self.dtype = dtype
+        self._stem = conv(tensors, _STEM, device, dtype)
+        self._blocks = [
+            [conv(tensors, layer, device, dtype) for layer in block] for block in _bottlenecks()
+        ]
+        self._mean = 255 * torch.tensor(INPUT_MEAN, device=device)[:, None, None]
+        self._std = 255 * torch.tensor(INPUT_STD, device=device)[:, None, None]
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        x = (pixels - self._mean).div_(self._std).to(self.dtype)
+        x = self._stem(x.contiguous(memory_format=torch.channels_last))
+        x = functional.max_pool2d(x, 3, 2, 1)
+        for narrow, spatial, widen, *shortcut in self._blocks:
+            inner = spatial(narrow(x))
+            x = widen(inner, onto=shortcut[0](x, relu=False) if shortcut else x)
+        return x.mean((2, 3), dtype=torch.float32)

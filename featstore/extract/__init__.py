@@ -1,0 +1,7 @@
+"""From slides to a store."""
+
+from featstore.extract.job import extract
+from featstore.extract.preview import preview
+from featstore.extract.progress import Progress, Summary
+
+__all__ = ["Progress", "Summary", "extract", "preview"]

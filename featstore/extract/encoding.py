@@ -1,0 +1,104 @@
+"""Feeds one slide's patches to the encoders in full batches, and collects the rows."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing
+
+import numpy as np
+import torch
+
+from featstore.encoders.embedder import Embedder
+from featstore.encoders.resnet import WIDTH
+from featstore.errors import SlideError
+from featstore.extract.patches import PatchCutter
+from featstore.extract.survey import Survey
+from featstore.slides.grid import spread_order
+
+
+class Rows:
+    """A slide's embeddings, which fill in as batches finish."""
+
+    def __init__(self, locations: int, scales: list[str]) -> None:
+        self.kept = np.zeros(locations, bool)
+        self.arithmetic: dict[str, str] = {}
+        self.features = {scale: np.zeros((locations, WIDTH), np.float16) for scale in scales}
+        self.batches: list[Future[None]] = []
+
+    def result(self) -> dict[str, np.ndarray]:
+        """Waits for the last batch. The rows are those of `kept`."""
+        for batch in self.batches:
+            batch.result()
+        if self.kept.all():
+            return self.features
+        return {scale: self.features.pop(scale)[self.kept] for scale in list(self.features)}
+
+
+class Feeder:
+    def __init__(self, scales: list[str], cutter: PatchCutter, embedder: Embedder) -> None:
+        self._scales = scales
+        self._cutter = cutter
+        self._embedder = embedder
+        # Enough waiting batches that no stream runs dry while the next patches are cut.
+        device = embedder.device
+        self._room = threading.Semaphore(2 * device.streams + (0 if device.is_gpu else 8))
+
+    def encode(self, survey: Survey, advance: Callable[[int], None]) -> Rows:
+        """Returns once the last batch is queued. `advance` hears of each finished batch's size."""
+        self._check_arithmetic(survey)
+        result = Rows(len(survey.centers), self._scales)
+        result.arithmetic = {scale: self._embedder.arithmetic(scale) for scale in self._scales}
+        size = self._embedder.device.batch
+        rows = np.empty(0, np.int64)
+        waiting: dict[str, list[torch.Tensor]] = {scale: [] for scale in self._scales}
+
+        def flush(count: int) -> np.ndarray:
+            for scale, parts in waiting.items():
+                pixels = parts[0] if len(parts) == 1 else torch.cat(parts)
+                waiting[scale] = [pixels[count:]] if count < len(pixels) else []
+                for start in range(0, count, size):
+                    batch = slice(start, min(start + size, count))
+                    self._queue(result, scale, rows[batch], pixels[batch], advance)
+            return rows[count:]
+
+        with closing(self._cutter.cut(survey, survey.centers)) as steps:
+            for step in steps:
+                result.kept[step.rows] = True
+                rows = np.concatenate([rows, step.rows])
+                for scale, pixels in step.pixels.items():
+                    waiting[scale].append(pixels)
+                if len(rows) >= size:
+                    rows = flush(len(rows) - len(rows) % size)
+        if len(rows):
+            flush(len(rows))
+        return result
+
+    def _check_arithmetic(self, survey: Survey) -> None:
+        if wanted := self._embedder.unchecked():
+            sample = survey.centers[spread_order(survey.centers)[:wanted]]
+            if cut := [step.pixels for step in self._cutter.cut(survey, sample)]:
+                self._embedder.check(
+                    {s: torch.cat([part[s] for part in cut]) for s in self._scales}
+                )
+
+    def _queue(
+        self,
+        result: Rows,
+        scale: str,
+        rows: np.ndarray,
+        pixels: torch.Tensor,
+        advance: Callable[[int], None],
+    ) -> None:
+        def keep(values: np.ndarray) -> None:
+            if not np.abs(values).max() <= np.finfo(np.float16).max:  # true for NaN too
+                raise SlideError(
+                    f"The encoder's output at {scale} is not finite, or too large for float16. "
+                    "Check the weights, or try --precision float32."
+                )
+            result.features[scale][rows] = values
+            advance(len(rows))
+
+        self._room.acquire()
+        batch = self._embedder.submit(scale, pixels, keep)
+        batch.add_done_callback(lambda _: self._room.release())
+        result.batches.append(batch)

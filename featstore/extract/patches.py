@@ -1,0 +1,127 @@
+"""Cuts co-centred patches from canvas tiles, each decoded and normalised once for all scales."""
+
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featstore.encoders.device import Device
+from featstore.extract.settings import StainChoice
+from featstore.extract.survey import Survey
+from featstore.slides.grid import PATCH_PX, footprint, touching
+from featstore.slides.reader import WHITE, Box
+from featstore.stain.apply import Repainter
+from featstore.stain.reference import StainToolsNormaliser
+from featstore.store.space import scale_mpp
+
+_TILE = 896  # µm
+_BAND = 16  # tiles: a slide is swept in bands this wide, so the tiles held do not grow with it
+_STEP_ROWS = 32
+
+
+class Patches(NamedTuple):
+    """Per scale, (N, 3, 224, 224) float32 from 0 to 255, for these rows of the centres."""
+
+    rows: np.ndarray
+    pixels: dict[str, Tensor]
+
+
+class _Tile(NamedTuple):
+    box: Box
+    images: dict[int, Tensor]
+    """(3, H, W) by µm/px."""
+    damage: list[Box]
+
+
+class _Step(NamedTuple):
+    rows: np.ndarray
+    tiles: list[tuple[int, Box]]
+    """Each with its band: one that two bands need is read twice rather than kept."""
+
+
+class PatchCutter:
+    def __init__(
+        self, scales: Sequence[str], stain: StainChoice, device: Device, readers: Executor
+    ) -> None:
+        self._mpps = {scale: round(scale_mpp(scale)) for scale in scales}
+        self._reach = PATCH_PX * max(self._mpps.values())
+        self._target = stain.target
+        self._device = device
+        self._readers = readers
+        per_patch = stain.method == "staintools"
+        self._per_patch = StainToolsNormaliser(stain.target) if per_patch and stain.target else None
+
+    def cut(self, survey: Survey, centers: np.ndarray) -> Generator[Patches, None, None]:
+        """The patches around (N, 2) centres in microns, less those that touch damaged pixels."""
+        repaint = None
+        if survey.stain and self._target:
+            repaint = Repainter(survey.stain, self._target, self._device.torch)
+        steps = list(self._plan(centers, survey.canvas.extent))
+        uses = Counter(key for step in steps for key in step.tiles)
+        unread = deque(uses)  # in the order of first use
+        tiles: dict[tuple[int, Box], Future[_Tile]] = {}
+        seen: set[tuple[int, Box]] = set()
+        try:
+            for step in steps:
+                seen.update(step.tiles)
+                while unread and len(uses) - len(unread) < len(seen) + 2 * self._device.readers:
+                    key = unread.popleft()
+                    tiles[key] = self._readers.submit(self._load, survey, key[1], repaint)
+                ready = [tiles[key].result() for key in step.tiles]
+                for key in step.tiles:
+                    uses[key] -= 1
+                    if not uses[key]:
+                        del tiles[key]
+                damage = (box for tile in ready for box in tile.damage)
+                rows = step.rows[~touching(centers[step.rows], self._reach, damage)]
+                if len(rows):
+                    pixels = {
+                        s: self._gather(ready, centers[rows], m) for s, m in self._mpps.items()
+                    }
+                    yield Patches(rows, pixels)
+        finally:
+            # The caller closes the slide next, so no read may still be under way.
+            for future in [future for future in tiles.values() if not future.cancel()]:
+                future.exception()
+
+    def _plan(self, centers: np.ndarray, extent: Box) -> Iterator[_Step]:
+        columns, rows = (centers // _TILE).T
+        order = np.lexsort((columns, rows, columns // _BAND))
+        breaks = np.flatnonzero(np.diff(centers[order] // _TILE, axis=0).any(axis=1)) + 1
+        whole = Box(0, 0, *(-(-side // 4) * 4 for side in extent[2:]))  # whole pixels at 2.5×
+        for group in np.split(order, breaks):
+            for start in range(0, len(group), _STEP_ROWS):
+                part = group[start : start + _STEP_ROWS]
+                cells = footprint(centers[part], self._reach).cells(_TILE, _TILE)
+                band = int(columns[part[0]]) // _BAND
+                yield _Step(part, [(band, box) for *_, cell in cells if (box := cell & whole)])
+
+    def _load(self, survey: Survey, box: Box, repaint: Repainter | None) -> _Tile:
+        rgb, damage = survey.canvas.read(box)
+        image = self._device.upload(np.moveaxis(rgb, 2, 0).copy())
+        images = {1: repaint(image) if repaint else image}
+        for mpp in (2, 4):
+            if mpp <= max(self._mpps.values()):
+                images[mpp] = _halved(images[mpp // 2])
+        return _Tile(box, {mpp: images[mpp] for mpp in self._mpps.values()}, damage)
+
+    def _gather(self, tiles: Sequence[_Tile], centers: np.ndarray, mpp: int) -> Tensor:
+        area = footprint(centers // mpp, PATCH_PX)
+        window = torch.full((3, *area.shape), float(WHITE), device=self._device.torch)
+        for tile in tiles:
+            box = Box(*(side // mpp for side in tile.box))
+            if part := box & area:
+                window[:, *part.within(area)] = tile.images[mpp][:, *part.within(box)]
+        corners = (centers // mpp - PATCH_PX // 2 - area[:2]).tolist()
+        patches = torch.stack([window[:, y : y + PATCH_PX, x : x + PATCH_PX] for x, y in corners])
+        return self._per_patch(patches) if self._per_patch else patches
+
+
+def _halved(image: Tensor) -> Tensor:
+    """The exact 2 × 2 means of (3, H, W)."""
+    rows = image[:, ::2].float() + image[:, 1::2]
+    return (rows[..., ::2] + rows[..., 1::2]).mul_(0.25)

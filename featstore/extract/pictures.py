@@ -1,0 +1,64 @@
+"""The pictures of a preview."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import shapely
+import torch
+from PIL import Image, ImageDraw
+
+from featstore.extract.settings import StainChoice
+from featstore.extract.survey import Survey
+from featstore.slides.grid import PATCH_PX, footprint, spread_order
+from featstore.slides.tissue import MASK_MPP
+from featstore.stain.apply import Repainter
+from featstore.store import Outline
+
+_SIDE = 1024
+_STAIN_PATCHES = 4
+_COLOURS = ("#ffb000", "#00a0ff", "#ff4000", "#00e0c0", "#f0f000", "#000000")
+
+
+def colour(index: int) -> str:
+    """The colour of a slide's nth class of outline."""
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def map_pictures(found: Survey, outlines: Sequence[Outline], stride: int) -> dict[str, Image.Image]:
+    """The slide with all but its tissue shaded, and the slide with its grid and outlines."""
+    size_um = np.array(found.canvas.slide.size_um)
+    zoom = _SIDE / size_um.max()  # picture pixels per micron
+    width, height = np.maximum(1, (size_um * zoom).round().astype(int)).tolist()
+
+    def fitted(values: np.ndarray, mpp: float) -> Image.Image:
+        box = np.minimum(size_um / mpp, values.shape[1::-1]).tolist()
+        return Image.fromarray(values).resize((width, height), box=(0, 0, *box))
+
+    slide = fitted(found.overview.thumbnail, found.overview.thumbnail_mpp)
+    shaded = Image.blend(slide, Image.new("RGB", slide.size, "#27474e"), 0.6)
+    tissue = fitted(found.overview.mask.view(np.uint8) * 255, MASK_MPP)
+    pictures = {"tissue": Image.composite(slide, shaded, tissue), "grid": slide}
+    draw = ImageDraw.Draw(slide)
+    # Squares where there is room for them, and otherwise dots.
+    roomy = stride * zoom >= 8 and stride == PATCH_PX
+    reach = PATCH_PX * zoom / 2 if roomy else max(0.5, stride * zoom / 12)
+    for x, y in (found.centers * zoom).tolist():
+        square = x - reach, y - reach, x + reach, y + reach
+        draw.rectangle(square, None if roomy else "#005a32", "#005a32", 2 if reach > 20 else 1)
+    scale = np.array(found.canvas.slide.geometry.mpp) * zoom
+    for index, outline in enumerate(outlines):
+        for ring in shapely.get_rings(shapely.get_parts(shapely.geometry.shape(outline.geometry))):
+            points = (shapely.get_coordinates(ring) * scale).ravel().tolist()
+            draw.line(points, colour(index), width=4, joint="curve")
+    return pictures
+
+
+def stain_pictures(found: Survey, stain: StainChoice) -> dict[str, Image.Image]:
+    """A few 10× patches in a row, before and after normalisation."""
+    if not (found.stain and stain.target):
+        return {}
+    centers = found.centers[spread_order(found.centers)[:_STAIN_PATCHES]]
+    before = np.hstack([found.canvas.read(footprint(c[None], PATCH_PX)).rgb for c in centers])
+    repaint = Repainter(found.stain, stain.target, torch.device("cpu"))
+    after = repaint(torch.from_numpy(before).permute(2, 0, 1)).permute(1, 2, 0).numpy()
+    return {"before": Image.fromarray(before), "after": Image.fromarray(after)}

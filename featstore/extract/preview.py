@@ -1,0 +1,108 @@
+"""`preview`: what extraction would do with each slide, on one page, without an encoder."""
+
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import jinja2
+
+from featstore.annotations import read_outlines
+from featstore.encoders.device import one_thread_per_call
+from featstore.encoders.embedder import thread_pool
+from featstore.errors import FeatstoreError
+from featstore.extract import settings
+from featstore.extract.inputs import SlidePaths, gather
+from featstore.extract.pictures import colour, map_pictures, stain_pictures
+from featstore.extract.settings import PathLike, StainChoice
+from featstore.extract.survey import reason_for, survey
+from featstore.slides.discovery import SlideSource
+from featstore.slides.grid import stride_um
+from featstore.slides.slide import open_slide
+from featstore.slides.tissue import MASK_MPP
+from featstore.store import Geometry, Outline
+from featstore.store.layout import slide_key
+from featstore.store.regions import inside
+
+_MARK = '<meta name="generator" content="featstore preview">'
+
+
+@dataclass
+class SlidePreview:
+    """What was found on one slide. `regions` maps each class to the locations inside it."""
+
+    id: str
+    error: str | None = None
+    geometry: Geometry | None = None
+    locations: int = 0
+    tissue_mm2: float = 0.0
+    regions: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    pictures: dict[str, str] = field(default_factory=dict)
+    """Paths from the page, by kind."""
+
+
+@dataclass(frozen=True)
+class Preview:
+    page: Path
+    slides: list[SlidePreview]
+    unmatched_annotations: list[Path]
+
+
+def preview(
+    slides: SlidePaths,
+    out: PathLike,
+    *,
+    stain: str = "vahadane",
+    stain_target: PathLike | None = None,
+    overlap: float = 0.0,
+    annotations: PathLike | None = None,
+    mpp: float | None = None,
+    manifest: PathLike | None = None,
+) -> Preview:
+    """Write `out/index.html`. The keywords mean what they do in `extract`."""
+    settings.require_one_of("stain of a preview", stain, ("vahadane", "none"))
+    choice = settings.choose_stain(stain, stain_target)
+    stride = stride_um(settings.check_overlap(overlap))
+    inputs = gather(slides, manifest=manifest, annotations=annotations, mpp=mpp)
+    page = Path(out).expanduser() / "index.html"
+    if page.exists() and _MARK.encode() not in page.read_bytes():
+        raise FeatstoreError(f"{page} exists and is not a preview. Give another folder.")
+    (page.parent / "pictures").mkdir(parents=True, exist_ok=True)
+    look = partial(_look, folder=page.parent, stride=stride, stain=choice, mpp=mpp)
+    with one_thread_per_call(), thread_pool(min(8, os.cpu_count() or 1), "preview") as pool:
+        result = Preview(page, list(pool.map(look, inputs.sources)), inputs.unmatched_annotations)
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    html = pages.get_template("preview.html").render(preview=result, stride=stride, colour=colour)
+    page.write_text(html, encoding="utf-8", errors="backslashreplace")
+    return result
+
+
+def _look(
+    source: SlideSource, folder: Path, stride: int, stain: StainChoice, mpp: float | None
+) -> SlidePreview:
+    seen = SlidePreview(source.id)
+    outlines: list[Outline] = []
+    try:
+        with open_slide(source.path, mpp=source.mpp, fallback_mpp=mpp) as slide:
+            found = survey(slide, stride, stain)
+            pictures = stain_pictures(found, stain)
+    except Exception as error:
+        seen.error = f"{source.path.name}: {reason_for(error)}"
+        return seen
+    if source.annotation:
+        try:
+            outlines = read_outlines(source.annotation, slide.geometry)
+        except FeatstoreError as error:
+            seen.error = str(error)
+    seen.geometry, seen.locations = slide.geometry, len(found.centers)
+    seen.tissue_mm2 = float(found.overview.mask.sum()) * (MASK_MPP / 1000) ** 2
+    seen.regions = {o.name: int(inside([o], found.level0_centers).sum()) for o in outlines}
+    if found.overview.damage:
+        seen.notes.append("Part of the image is corrupt. Locations that touch it will be dropped.")
+    if found.stain and found.stain.fallback:
+        seen.notes.append(f"Stain fit: {found.stain.fallback}.")
+    for kind, picture in (map_pictures(found, outlines, stride) | pictures).items():
+        seen.pictures[kind] = f"pictures/{slide_key(source.id)}-{kind}.jpg"
+        picture.save(folder / seen.pictures[kind], quality=88, subsampling=0)
+    return seen

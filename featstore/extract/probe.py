@@ -1,0 +1,60 @@
+"""The probe: fixed, generated slides whose embeddings show that two machines compute alike.
+
+Stores keep these embeddings, so the pictures must never change.
+"""
+
+from concurrent.futures import Executor
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from featstore.encoders.embedder import Embedder
+from featstore.errors import FeatureSpaceError
+from featstore.extract.patches import PatchCutter
+from featstore.extract.settings import StainChoice
+from featstore.extract.survey import survey
+from featstore.slides.grid import PATCH_PX
+from featstore.slides.reader import ArrayReader
+from featstore.slides.slide import Slide
+from featstore.store import Geometry, Store
+from featstore.store.space import PROBE_COSINE, lowest_cosine
+
+_SLIDES = ((0.61, 1.0, 1.0), (0.83, 1.7, 0.6), (1.0, 0.6, 1.4))  # µm/px, fineness, darkness
+_SIDE_UM = 384
+_CENTER = np.array([[192, 192]])
+_STAINS = np.array([[0.62, 0.73, 0.28], [0.16, 0.93, 0.33]], np.float32)
+
+
+def compute_probe(
+    scales: list[str], stain: StainChoice, embedder: Embedder, readers: Executor
+) -> dict[str, np.ndarray]:
+    """Per scale, (3, 2048) float32."""
+    if stain.method == "staintools":  # it never gives the same pixels twice, so it proves nothing
+        stain = replace(stain, method="vahadane")
+    cutter = PatchCutter(scales, stain, embedder.device, readers)
+    surveys = readers.map(lambda look: survey(_draw(*look), PATCH_PX, stain), _SLIDES)
+    cut = [patches.pixels for found in surveys for patches in cutter.cut(found, _CENTER)]
+    return embedder.exactly({s: torch.cat([pixels[s] for pixels in cut]) for s in scales})
+
+
+def require_probe(store: Store, probe: dict[str, np.ndarray]) -> None:
+    for scale, stored in store.probe.items():
+        if (cosine := lowest_cosine(stored, probe[scale])) < PROBE_COSINE:
+            raise FeatureSpaceError(
+                f"This machine does not reproduce the features of {store.name}: at {scale} the "
+                f"probe's cosine is {cosine:.5f}, and {PROBE_COSINE} is needed. Use the versions "
+                "of featstore and torch that made the store, or write to a new store."
+            )
+
+
+def _draw(mpp: float, fineness: float, darkness: float) -> Slide:
+    """Dots of haematoxylin on waves of eosin."""
+    x = np.arange(round(_SIDE_UM / mpp), dtype=np.float32) * mpp * fineness
+    y = x[:, None]
+    dots = np.sin(x / 3.1 + 2 * np.sin(y / 17)) * np.sin(y / 2.7 + 2 * np.sin(x / 23))
+    haematoxylin = 3 * np.maximum(dots - 0.45, 0) * (1 + 0.3 * np.sin(x / 41))
+    eosin = (0.5 + 0.4 * np.sin(x / 11 + y / 7 + 3 * np.sin(y / 37))) / (1 + 4 * haematoxylin)
+    density = haematoxylin[..., None] * _STAINS[0] + eosin[..., None] * _STAINS[1]
+    rgb = (255 * np.exp(-darkness * density)).round().astype(np.uint8)
+    return Slide(ArrayReader(rgb), Geometry(mpp=(mpp, mpp)))

@@ -1,0 +1,58 @@
+"""The options of extraction, checked before any work."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, cast
+
+from featstore.errors import SettingsError
+from featstore.stain.fit import DEFAULT_TARGET, fit_target
+from featstore.store.space import Stains, ordered_scales
+
+DEFAULT_ENCODER = "timm/resnet50.tv_in1k"
+SCALES = ("2.5x", "5x", "10x")
+MAX_OVERLAP = 0.9
+
+PathLike = str | os.PathLike[str]
+ScaleChoice = str | float | Iterable[str | float]
+StainMethod = Literal["vahadane", "staintools", "none"]
+
+
+@dataclass(frozen=True)
+class StainChoice:
+    """`target` is `None` exactly when the method is `none`."""
+
+    method: StainMethod
+    target: Stains | None
+
+
+def choose_scales(scales: ScaleChoice) -> list[str]:
+    if isinstance(scales, str):
+        scales = scales.replace(",", " ").split()
+    names = ordered_scales(scales if isinstance(scales, Iterable) else [scales])
+    if not names or not set(names) <= set(SCALES):
+        raise SettingsError(
+            f"Scales must be among 2.5, 5 and 10, not {', '.join(names) or 'none'}."
+        )
+    return names
+
+
+def choose_stain(method: str, target: PathLike | None) -> StainChoice:
+    require_one_of("stain", method, ("vahadane", "staintools", "none"))
+    if method == "none":
+        if target is not None:
+            raise SettingsError("A stain target has no effect with --stain none. Drop one of them.")
+        return StainChoice("none", None)
+    fitted = fit_target(target, with_glass=method == "staintools") if target else DEFAULT_TARGET
+    return StainChoice(cast(StainMethod, method), fitted)
+
+
+def check_overlap(overlap: float) -> float:
+    if not 0 <= overlap <= MAX_OVERLAP:
+        raise SettingsError(f"The overlap is a fraction from 0 to {MAX_OVERLAP}, not {overlap:g}.")
+    return overlap
+
+
+def require_one_of(name: str, value: str, allowed: tuple[str, ...]) -> None:
+    if value not in allowed:
+        raise SettingsError(f"The {name} must be one of {', '.join(allowed)}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""From slide files to pixels in microns: finding, opening, resampling, tissue and the grid."""

@@ -1,0 +1,1 @@
+"""Vahadane stain normalisation: one fit per slide, applied to the canvas."""
