@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from featstore.errors import FeatstoreError, SettingsError
-from featstore_cli.commands import annotate, extraction, stores
+from featstore_cli.commands import annotate, extraction, heads, stores
 
 
 class _Commands(click.Group):
@@ -36,3 +36,5 @@ main.add_command(stores.verify)
 main.add_command(extraction.extract)
 main.add_command(extraction.preview)
 main.add_command(annotate.annotate)
+main.add_command(heads.train)
+main.add_command(heads.score)

@@ -1,0 +1,149 @@
+"""`train` and `score`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from featstore_cli.commands.output import count, json_option, print_json, say
+
+if TYPE_CHECKING:
+    from featstore_heads.evaluation.results import Results
+    from featstore_heads.evaluation.summary import Estimate
+
+_TABLE_OPTIONS = (
+    ("--slide-table", "TABLE", "A second table that gives each slide's patient."),
+    ("--slide-column", "COLUMN", "The column of slide ids, if not slide, slide_id or filename."),
+    (
+        "--patient-column",
+        "COLUMN",
+        "The column of patients, if not patient, patient_id or case_id.",
+    ),
+    ("--site-column", "COLUMN", "The column of sites. TCGA barcodes need none."),
+    ("--positive", "VALUE", "The positive class, unless the labels are such as 0/1 or no/yes."),
+)
+
+
+def table_options(command: Callable[..., None]) -> Callable[..., None]:
+    command = click.option(
+        "--ignore-label",
+        metavar="VALUE",
+        multiple=True,
+        help="Leave out slides with this label. May be repeated.",
+    )(command)
+    for name, metavar, text in reversed(_TABLE_OPTIONS):
+        command = click.option(name, metavar=metavar, help=text)(command)
+    return command
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("stores", metavar="STORE...", nargs=-1, required=True)
+@click.option("--labels", metavar="TABLE", required=True, help="A CSV, TSV or XLSX file.")
+@click.option("--target", metavar="COLUMN", required=True, help="The column to predict.")
+@click.option("--out", metavar="MODEL", required=True, help="The folder for the model and report.")
+@table_options
+@click.option(
+    "--split-by",
+    type=click.Choice(["patient", "slide", "site"]),
+    default="patient",
+    help="What is never on both sides of a split.",
+)
+@click.option(
+    "--region",
+    metavar="NAME|any|tissue",
+    help="The rows to train on. Needed when the slides have outlines.",
+)
+@click.option(
+    "--min-region-fraction",
+    type=float,
+    default=0.0,
+    help="The least share of a patch that must be in the region.",
+)
+@click.option(
+    "--head",
+    type=click.Choice(["mlp", "linear", "attention"]),
+    default="mlp",
+    help="The classifier for each scale. The fastest is linear.",
+)
+@click.option("--preset", type=click.Choice(["paper"]), help="The MLP's published recipe.")
+@click.option("--epochs", type=int, help="The most epochs for mlp or attention.")
+@click.option("--scales", metavar="LIST", help="Some of the store's scales, such as 5,10.")
+@click.option("--folds", default=5, help="Each tests once, and validates once.")
+@click.option("--repeats", default=1, help="Cross-validate this many times, with other folds.")
+@click.option("--folds-from", metavar="MODEL|TABLE", help="Use saved folds.")
+@click.option("--seed", default=0, help="Decides the folds and the training.")
+@click.option("--memory", metavar="SIZE", help="The budget, such as 4GB. [default: half of all]")
+@json_option
+def train(stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Cross-validate a classifier per scale, and their ensemble."""
+    import featstore_heads
+
+    result = featstore_heads.train(stores, log=say, **options)
+    _say_results(result.results)
+    say(f"Report: {result.report}")
+    if as_json:
+        print_json(result.to_json())
+
+
+@click.command()
+@click.argument("model")
+@click.argument("stores", metavar="STORE...", nargs=-1, required=True)
+@click.option("--out", metavar="SCORES.csv", required=True, help="The table to write.")
+@click.option(
+    "--region",
+    metavar="NAME|any|tissue|auto",
+    help="The rows to score, if not those that the model was trained on.",
+)
+@click.option(
+    "--min-region-fraction",
+    type=float,
+    help="The least share of a patch that must be in the region, if not the model's.",
+)
+@click.option("--labels", metavar="TABLE", help="Validate against these labels.")
+@click.option("--target", metavar="COLUMN", help="The column of labels, if not the model's.")
+@table_options
+@click.option("--heatmaps", metavar="DIR", help="Write a PNG and QuPath GeoJSON per slide.")
+@click.option("--locations", metavar="FILE.csv", help="Write every location's probabilities.")
+@json_option
+def score(model: str, stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Score slides with a trained model."""
+    import featstore_heads
+
+    result = featstore_heads.score(model, stores, log=say, **options)
+    found = result.to_json()
+    if result.validation:
+        _say_results(result.validation)
+        say(f"Report: {result.report}")
+    of = f"of {result.positive}" if result.positive else "per class"
+    say(f"Wrote probabilities {of} for {count(result.slides, 'slide')} to {result.out}.")
+    notes = {
+        "in_training": "seen in training, so scored only by the fold that tested it",
+        "unlike_training": "unlike the training slides",
+        "empty": "without rows in the store",
+        "refused": "not scored",
+    }
+    for name, note in notes.items():
+        if found[name]:
+            say(f"  {count(len(found[name]), 'slide')} {note}")
+    if as_json:
+        print_json(found)
+    if result.refused:
+        raise SystemExit(1)
+
+
+def _with_interval(found: "Estimate") -> str:
+    return f"{found.value:.3f} ({found.low:.3f}–{found.high:.3f})"
+
+
+def _say_results(results: "Results") -> None:
+    levels = ["patch", "slide", *(["patient"] if results.patients else [])]
+    of = f"for {results.positive}" if results.positive else "of each class against the rest"
+    say(f"AUC {of}, with 95% intervals:")
+    say(f"  {'':10}{''.join(f'{level:22}' for level in levels)}".rstrip())
+    for name, found in results.metrics.auc.items():
+        say(f"  {name:10}{'   '.join(_with_interval(found[level]) for level in levels)}")
+    if results.detection:
+        ways = (f"{way} {found['slide'].value:.3f}" for way, found in results.detection.auc.items())
+        say(f"Slide AUC by region: {', '.join(ways)}")
+    for caution in results.cautions:
+        say(f"Caution: {caution}")

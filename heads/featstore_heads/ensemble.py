@@ -1,0 +1,127 @@
+"""A saved model at work: which folds may score a slide, on which rows, and with what result."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from featstore.store import StoredSlide
+from featstore_heads import novelty
+from featstore_heads.bags import mean_row
+from featstore_heads.evaluation.decision import Decision
+from featstore_heads.labels import patient_key
+from featstore_heads.model import Member, Model, ModelError, weights_name
+from featstore_heads.outcomes import Outcome, detected_rows, mean
+from featstore_heads.settings import AUTO
+from featstore_heads.trainers import BUILT_IN, choose_head
+from featstore_heads.trainers.interface import Head, Predictor, predict
+from featstore_heads.trainers.linear import Linear
+
+
+@dataclass(frozen=True)
+class Scored:
+    """`seen` is `slide` or `patient` if training had it, and `folds` are those that scored it."""
+
+    outcome: Outcome
+    decision: Decision
+    seen: str | None
+    folds: list[str]
+    distance: float
+    region_found: bool
+
+
+class Acquaintance:
+    """Which folds never trained on a slide or its patient.
+
+    `patients` gives the patients of the slides to score, and of any of the model's own slides.
+    """
+
+    def __init__(
+        self, members: list[Member], slides: Mapping[str, StoredSlide], patients: Mapping[str, str]
+    ) -> None:
+        self._tested = {member.fingerprint: member.folds for member in members if member.folds}
+        self._names: dict[str, set[str]] = defaultdict(set)
+        for member in members:
+            absent = member.id not in slides
+            for patient in (member.patient, patients.get(member.id) if absent else None):
+                self._names[member.fingerprint] |= {patient_key(patient)} if patient else set()
+        for name in slides.keys() & patients.keys():
+            self._names[slides[name].record.fingerprint].add(patient_key(patients[name]))
+        self._of_patient = defaultdict(list)
+        for fingerprint, folds in self._tested.items():
+            for patient in self._names[fingerprint]:
+                self._of_patient[patient].append(set(folds))
+
+    def of(self, slide: StoredSlide) -> tuple[str | None, list[str]]:
+        """What training had of the slide, and if anything, the folds that tested that."""
+        fingerprint = slide.record.fingerprint
+        if fingerprint in self._tested:
+            return "slide", self._tested[fingerprint]
+        relatives = [folds for name in self._names[fingerprint] for folds in self._of_patient[name]]
+        if not relatives:
+            return None, []
+        # After a split by slide, no fold may have been spared the whole patient.
+        return "patient", sorted(set.intersection(*relatives) or set.union(*relatives))
+
+
+class Ensemble:
+    """The heads of all scales and folds, each loaded when it is first needed."""
+
+    def __init__(
+        self, model: Model, head: Head | None, unsaved: Mapping[tuple[str, str], Predictor]
+    ) -> None:
+        self._model = model
+        self._loaded = {weights_name("heads", *key): found for key, found in unsaved.items()}
+        manifest = model.manifest
+        names = {weights_name("heads", s, fold) for s in manifest.scales for fold in manifest.folds}
+        if names - manifest.files.keys() - self._loaded.keys():
+            raise ModelError(
+                f"{model.name} holds the results of a {manifest.head} head but not the head, which "
+                "only a pickle could save. In Python, give `score` the result of `train`."
+            )
+        if head is None and manifest.head.startswith("scikit-learn "):
+            head = Linear()
+        if head is None and manifest.head not in BUILT_IN:
+            raise ModelError(
+                f"{model.name} was trained with a head of your own, {manifest.head!r}. In Python, "
+                "give `score` that head as `head=`."
+            )
+        self._head = head or choose_head(manifest.head)
+
+    def score(
+        self, slide: StoredSlide, rule: str, rows: np.ndarray, seen: str | None, folds: list[str]
+    ) -> Scored:
+        """`rows` are those of the region; with the rule `auto`, those to search for it."""
+        manifest, folds, found = self._model.manifest, folds or self._model.manifest.folds, True
+        if rule == AUTO:
+            inside = mean(self._inside(slide, scale, folds) for scale in manifest.scales)
+            rows, found = detected_rows(inside)
+        predictions: dict[str, dict] = {fold: {} for fold in folds}
+        means = {}
+        for scale in manifest.scales:
+            values = slide.features(scale, np.float16)
+            values = values if len(rows) == len(values) else values[rows]
+            means[scale] = mean_row(values)
+            for fold in folds:
+                predictions[fold][scale] = predict(self._load("heads", scale, fold), values)
+        outcome = Outcome.average([Outcome.of(rows, own) for own in predictions.values()])
+
+        rule = rule if rule in manifest.decisions else manifest.region
+        decision = (
+            self._model.roster.decisions[rule][folds[0]] if seen else manifest.decisions[rule]
+        )
+        distance = novelty.distance(self._model.reference, means)
+        return Scored(outcome, decision, seen, folds, distance, found)
+
+    def _inside(self, slide: StoredSlide, scale: str, folds: list[str]) -> np.ndarray:
+        values = slide.features(scale, np.float16)
+        detectors = (self._load("detectors", scale, fold) for fold in folds)
+        return mean(predict(detector, values).probabilities[:, 1] for detector in detectors)
+
+    def _load(self, kind: str, scale: str, fold: str) -> Predictor:
+        name = weights_name(kind, scale, fold)
+        if name not in self._loaded:
+            head = self._head if kind == "heads" else Linear()
+            self._loaded[name] = head.load(self._model.tensors(name))
+        return self._loaded[name]

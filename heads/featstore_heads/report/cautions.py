@@ -1,0 +1,72 @@
+"""What a reader should know before trusting a result."""
+
+from collections import Counter
+
+from featstore.store.names import some
+from featstore.store.regions import TISSUE
+from featstore_heads.evaluation.results import Results
+from featstore_heads.settings import ENSEMBLE, Settings
+from featstore_heads.study import Study, pretraining_overlap
+
+_FEW_PER_FOLD = 3
+_TELLING_AUC = 0.65
+
+
+def training_cautions(study: Study, ask: Settings, results: Results, *, saved: bool) -> list[str]:
+    found = []
+    if seen := pretraining_overlap(study):
+        found.append(
+            f"The encoder was pretrained on {len(seen):,} of the test slides or on their patients "
+            f"({some(seen, 3)}). It saw no labels, but the result may be optimistic."
+        )
+    copies = Counter(subject.slide.record.fingerprint for subject in study.subjects)
+    if twins := [s.id for s in study.subjects if copies[s.slide.record.fingerprint] > 1]:
+        found.append(
+            f"Some files are stored under several names ({some(twins, 4)}). The copies were kept "
+            "in one fold, and each counts as a slide."
+        )
+    files = {(subject.person, subject.slide.record.fingerprint) for subject in study.subjects}
+    if ask.split_by == "slide" and len({person for person, _ in files}) < len(files):
+        found.append(
+            "Some patients have several slides, and a split by slide can put them on both sides. "
+            "The result is likely to be optimistic; use --split-by patient."
+        )
+    fewest, label = min((n, k) for counts in results.fold_slides for k, n in enumerate(counts))
+    if fewest < _FEW_PER_FOLD and ask.repeats == 1:
+        found.append(
+            f"A test fold has only {fewest} of the {results.classes[label]} slides, so the result "
+            "depends much on the split. Average over several with --repeats."
+        )
+    if study.region != TISSUE and not results.detection:
+        found.append(
+            "Too few slides have both outlines and the tissue around them to test a region "
+            "detector on every fold."
+        )
+    if not saved:
+        found.append("This classifier cannot be saved without a pickle, so the model lacks it.")
+    return found + result_cautions(results)
+
+
+def result_cautions(
+    results: Results, *, unlike: int = 0, trained_region: str | None = None
+) -> list[str]:
+    found = []
+    for name, confounder in results.confounders.items():
+        if confounder.alone >= _TELLING_AUC:
+            within = "unknown" if confounder.within is None else f"{confounder.within:.3f}"
+            found.append(
+                f"The {name} alone gives a slide AUC of {confounder.alone:.3f}, so the pooled "
+                f"{results.auc[ENSEMBLE]['slide']:.3f} may reflect the {name} and not the label. "
+                f"Within one {name} the AUC is {within}."
+            )
+    if unlike:
+        found.append(
+            f"{unlike:,} of the {results.slides:,} slides are unlike the training slides. The "
+            "threshold and the calibration may not carry over to them."
+        )
+    if trained_region not in (None, results.region):
+        found.append(
+            f"The model was trained on the region {trained_region!r}, and these slides were "
+            f"scored under the rule {results.region!r}."
+        )
+    return found

@@ -1,0 +1,272 @@
+"""`score`: a trained model on the slides of any store of its feature space."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
+from featstore.store import StoredSlide
+from featstore.store.names import fold, some, tcga_barcode
+from featstore.store.regions import TISSUE, resolve_region
+from featstore_heads import locations as location_files
+from featstore_heads import tables
+from featstore_heads.ensemble import Acquaintance, Ensemble, Scored
+from featstore_heads.evaluation.results import Results, evaluate
+from featstore_heads.evaluation.summary import Case
+from featstore_heads.labels import Cohort, match_labels, match_patients
+from featstore_heads.model import Manifest, Model, ModelError
+from featstore_heads.progress import Clock
+from featstore_heads.report import validation_report
+from featstore_heads.report.cautions import result_cautions
+from featstore_heads.settings import AUTO, ENSEMBLE, Log, PathLike, silent
+from featstore_heads.sources import (
+    Stores,
+    gather_slides,
+    open_stores,
+    recorded_patients,
+    require_same_features,
+)
+from featstore_heads.study import label_source, region_rows, subjects_of
+from featstore_heads.trainers.interface import Head
+from featstore_heads.training import TrainResult
+
+
+@dataclass(frozen=True)
+class ScoreResult:
+    """`rows` are those of the table at `out`. `refused` and `empty` slides have none.
+
+    `validation` and `report` are set when labels were given for slides that training never saw.
+    """
+
+    out: Path
+    positive: str | None
+    region: str
+    rows: list[tables.Row] = field(repr=False)
+    refused: dict[str, str]
+    empty: dict[str, str]
+    validation: Results | None = None
+    report: Path | None = None
+
+    @property
+    def slides(self) -> int:
+        return len(self.rows)
+
+    @property
+    def auc(self) -> dict[str, dict[str, float]] | None:
+        return self.validation.auc if self.validation else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "slides": self.slides,
+            "positive": self.positive,
+            "region": self.region,
+            "out": str(self.out),
+            "in_training": [row["slide"] for row in self.rows if row["in_training"] != "no"],
+            "unlike_training": [row["slide"] for row in self.rows if row["unlike_training"]],
+            "refused": self.refused,
+            "empty": self.empty,
+            "auc": self.auc,
+            "validation": self.validation.to_json() if self.validation else None,
+            "report": str(self.report) if self.report else None,
+        }
+
+
+def score(
+    model: PathLike | TrainResult,
+    stores: Stores,
+    *,
+    out: PathLike,
+    region: str | None = None,
+    min_region_fraction: float | None = None,
+    labels: PathLike | None = None,
+    target: str | None = None,
+    slide_table: PathLike | None = None,
+    slide_column: str | None = None,
+    patient_column: str | None = None,
+    site_column: str | None = None,
+    positive: str | None = None,
+    ignore_label: str | Iterable[str] = (),
+    heatmaps: PathLike | None = None,
+    locations: PathLike | None = None,
+    head: Head | None = None,
+    log: Log = silent,
+) -> ScoreResult:
+    """Score every slide with the mean of the model's folds, and write a row for each to `out`.
+
+    The keywords are the options of `featstore score`. A slide that cannot be scored is listed in
+    the result's `refused`; if none can, that is an error. `head` loads a head of your own.
+    """
+    trained = model if isinstance(model, TrainResult) else None
+    saved = Model(model.model if isinstance(model, TrainResult) else model)
+    manifest, opened = saved.manifest, open_stores(stores)
+    for store in opened:
+        require_same_features(saved.name, manifest.space, saved.probe, store, manifest.scales)
+    paths = _output_paths(out, locations, inputs=[labels, slide_table])
+    slides, empty = gather_slides(opened)
+    rule = _rule(saved, slides, region)
+    if min_region_fraction is None:
+        min_region_fraction = manifest.settings.min_region_fraction
+
+    patients = recorded_patients(slides.values())
+    cohort, known = None, [*slides, *(member.id for member in saved.roster.slides)]
+    if table := labels or slide_table:
+        source = label_source(
+            table,
+            (target or manifest.settings.target) if labels else None,
+            slide_table if labels else None,
+            (slide_column, patient_column, site_column),
+            positive,
+            ignore_label,
+        )
+        if labels:
+            cohort = match_labels(slides, source, classes=manifest.classes, patients=patients)
+        patients = match_patients(known, source, patients=patients)
+    patients = {s: code.patient for s in known if (code := tcga_barcode(s))} | patients
+
+    searched = TISSUE if rule == AUTO else rule
+    found = {name: region_rows(s, searched, min_region_fraction) for name, s in slides.items()}
+    refused = {name: why for name, why in found.items() if isinstance(why, str)}
+    wanted = {name: rows for name, rows in found.items() if not isinstance(rows, str)}
+    if refused:
+        message = f"{_list_refused(refused)} {_other_rules(manifest, rule)}"
+        if not wanted:
+            raise FeatstoreError(message)
+        _warn(message, log)
+
+    ensemble = Ensemble(
+        saved, trained.head if trained else head, trained.unsaved if trained else {}
+    )
+    acquaintance = Acquaintance(saved.roster.slides, slides, patients)
+    clock, rows, kept = Clock(len(wanted), "slides", log), [], {}
+    with ExitStack() as files:
+        location_table = files.enter_context(tables.whole_file(paths[1])) if locations else None
+        for name, positions in wanted.items():
+            slide = slides[name]
+            try:
+                scored = ensemble.score(slide, rule, positions, *acquaintance.of(slide))
+                if heatmaps:
+                    folder = Path(heatmaps).expanduser()
+                    location_files.write_heatmaps(folder, slide, scored.outcome, manifest.classes)
+                if location_table:
+                    own = location_files.location_rows(slide, scored.outcome, manifest.classes)
+                    tables.append_rows(location_table, own, header=not rows)
+            except DamagedStoreError as error:
+                if len(refused) == len(slides) - 1:
+                    raise
+                refused[name] = str(error)
+                _warn(str(error), log)
+                continue
+            rows.append(_row(name, scored, manifest, rule, patients.get(name), cohort))
+            if cohort and name in cohort.slides:
+                kept[name] = scored
+            clock.advance()
+        tables.append_rows(files.enter_context(tables.whole_file(paths[0])), rows, header=True)
+
+    validation, report = None, paths[0].with_suffix(".report.html")
+    if cohort:
+        seen = {name: "seen in training" for name, scored in kept.items() if scored.seen}
+        cohort = cohort.without(dict.fromkeys(refused, "could not be scored") | seen)
+        log(cohort.summary())
+        validation = _validate(manifest, rule, cohort, slides, kept, report, log)
+    return ScoreResult(
+        paths[0], manifest.positive, rule, rows, refused, empty, validation, validation and report
+    )
+
+
+def _output_paths(*outputs: PathLike | None, inputs: list[PathLike | None]) -> list[Path]:
+    paths = [Path(path).expanduser() for path in outputs if path is not None]
+    taken = {Path(path).expanduser().resolve() for path in inputs if path is not None}
+    for path in paths:
+        if path.resolve() in taken or (path.exists() and not path.is_file()):
+            raise SettingsError(
+                f"{path} is a folder, or a table that this command already uses. "
+                "Give the name of a new CSV file."
+            )
+        taken.add(path.resolve())
+    return paths
+
+
+def _rule(saved: Model, slides: Mapping[str, StoredSlide], region: str | None) -> str:
+    """The model's own region rule, unless the user picks another."""
+    manifest = saved.manifest
+    if region is None or fold(region) == fold(manifest.region):
+        return manifest.region
+    if fold(region) != AUTO:
+        return resolve_region(slides.values(), region)
+    if not manifest.detector:
+        raise ModelError(
+            f"{saved.name} has no region detector for --region {AUTO}. One is trained with "
+            "`train --region NAME` on slides that have outlines and the tissue around them."
+        )
+    return AUTO
+
+
+def _list_refused(refused: Mapping[str, str]) -> str:
+    slides = some(f"{slide} ({why})" for slide, why in refused.items())
+    return f"Not scored, since they lack the region: {slides}."
+
+
+def _other_rules(manifest: Manifest, rule: str) -> str:
+    if rule in (TISSUE, AUTO):
+        return "Extract them with all their tissue, or give --region with an outlined class."
+    detect = f"--region {AUTO} to detect the region, or " if manifest.detector else ""
+    return (
+        f"The model was trained on {manifest.region!r}. Add outlines with `featstore annotate`, "
+        f"or give {detect}--region {TISSUE} to score all tissue."
+    )
+
+
+def _warn(message: str, log: Log) -> None:
+    if log is silent:
+        warnings.warn(message, stacklevel=3)
+    log(message)
+
+
+def _row(
+    name: str,
+    scored: Scored,
+    manifest: Manifest,
+    rule: str,
+    patient: str | None,
+    cohort: Cohort | None,
+) -> tables.Row:
+    pooled, classes = scored.outcome.pooled, manifest.classes
+    row = {"slide": name} | tables.probability_cells(pooled)
+    row |= tables.decision_cells(pooled[ENSEMBLE], scored.decision, classes)
+    row |= {"locations": len(scored.outcome.rows), "region": rule}
+    if rule == AUTO:
+        row["region_found"] = scored.region_found
+    row |= {"unlike_training": scored.distance > 1, "distance": round(scored.distance, 3)}
+    row |= {"in_training": scored.seen or "no", "patient": patient}
+    if cohort:
+        row["label"] = classes[cohort.slides[name].label] if name in cohort.slides else None
+    return row
+
+
+def _validate(
+    manifest: Manifest,
+    rule: str,
+    cohort: Cohort,
+    slides: Mapping[str, StoredSlide],
+    scored: Mapping[str, Scored],
+    report: Path,
+    log: Log,
+) -> Results | None:
+    """External validation, on the labelled slides whose patients training never saw."""
+    subjects = subjects_of(cohort, slides, {s: found.outcome.rows for s, found in scored.items()})
+    if len({subject.label for subject in subjects}) < 2:
+        log("No external validation: it needs slides of two classes that training never saw.")
+        return None
+    cases = [Case(s, scored[s.id].outcome, scored[s.id].decision) for s in subjects]
+    results = evaluate([cases], cohort, rule, cases[0].decision, manifest.settings.seed)
+    unlike = int(np.sum([scored[subject.id].distance > 1 for subject in subjects]))
+    cautions = result_cautions(results, unlike=unlike, trained_region=manifest.region)
+    results = results.model_copy(update={"cautions": cautions})
+    with tables.whole_file(report) as file:
+        file.write(validation_report(manifest, results, cases))
+    return results

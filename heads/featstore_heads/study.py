@@ -1,0 +1,165 @@
+"""The slides, rows and labels of one experiment."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from featstore.errors import FeatstoreError, SettingsError
+from featstore.store import Store, StoredSlide
+from featstore.store.names import fold, some
+from featstore.store.regions import TISSUE, resolve_region, rows_in_region
+from featstore_heads.bags import Bag
+from featstore_heads.labels import Cohort, LabelSource, match_labels, match_patients, patient_key
+from featstore_heads.settings import AUTO, PathLike, as_list
+from featstore_heads.sources import gather_slides, recorded_patients, require_same_features
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A labelled slide. `rows` are the positions of its rows that lie in the region."""
+
+    slide: StoredSlide
+    rows: np.ndarray
+    label: int
+    patient: str | None
+    site: str | None
+
+    @property
+    def id(self) -> str:
+        return self.slide.id
+
+    @property
+    def person(self) -> str:
+        """The patient, or the slide's content where no patient is known."""
+        if self.patient:
+            return f"patient {patient_key(self.patient)}"
+        return f"slide {self.slide.record.fingerprint}"
+
+    @property
+    def bag(self) -> Bag:
+        return Bag(self.slide, self.rows, self.label, self.person)
+
+    @property
+    def has_all_tissue(self) -> bool:
+        return rows_in_region(self.slide, TISSUE) is not None
+
+
+@dataclass(frozen=True)
+class Study:
+    """`slides` and `patients` cover every slide of the stores, with or without a label."""
+
+    stores: Sequence[Store]
+    scales: list[str]
+    region: str
+    cohort: Cohort
+    subjects: list[Subject]
+    slides: dict[str, StoredSlide]
+    patients: dict[str, str]
+
+
+def label_source(
+    labels: PathLike,
+    target: str | None,
+    slide_table: PathLike | None,
+    columns: tuple[str | None, str | None, str | None],
+    positive: str | None,
+    ignore_label: str | Iterable[str],
+) -> LabelSource:
+    """From the options that `train` and `score` share. `columns` are of slides, patients, sites."""
+    return LabelSource(
+        table=Path(labels),
+        target=target,
+        slide_table=None if slide_table is None else Path(slide_table),
+        slide_column=columns[0],
+        patient_column=columns[1],
+        site_column=columns[2],
+        positive=None if positive is None else str(positive),
+        ignore_labels=tuple(str(label) for label in as_list(ignore_label)),
+    )
+
+
+def region_rows(slide: StoredSlide, region: str, min_fraction: float) -> np.ndarray | str:
+    """The positions of the slide's rows in the region, or the reason why it has none."""
+    inside = rows_in_region(slide, region, min_fraction)
+    if inside is None:
+        return "extracted with --regions-only" if region == TISSUE else f"no {region!r} outline"
+    return np.flatnonzero(inside) if inside.any() else f"no location inside its {region!r} outline"
+
+
+def subjects_of(
+    cohort: Cohort, slides: Mapping[str, StoredSlide], rows: Mapping[str, np.ndarray]
+) -> list[Subject]:
+    """The cohort's slides in the order of their ids. A slide's origin stands in for its site."""
+    return [
+        Subject(
+            slides[slide],
+            rows[slide],
+            found.label,
+            found.patient,
+            found.site or slides[slide].record.origin,
+        )
+        for slide, found in sorted(cohort.slides.items())
+    ]
+
+
+def assemble(
+    stores: Sequence[Store],
+    scales: list[str],
+    source: LabelSource,
+    region: str | None,
+    min_fraction: float,
+) -> Study:
+    first, *others = stores
+    for store in others:
+        require_same_features(first.name, first.space, first.probe, store, scales)
+    slides, rowless = gather_slides(stores)
+    recorded = recorded_patients(slides.values())
+    cohort = match_labels(slides, source, patients=recorded)
+    _refuse_relabelled_copies(cohort, slides)
+
+    if region is not None and fold(region) == AUTO:
+        raise SettingsError(
+            f"--region {AUTO} is for scoring. Train on an outlined region, which also trains the "
+            "detector that it uses."
+        )
+    region = resolve_region(slides.values(), region)
+    found = {slide: region_rows(slides[slide], region, min_fraction) for slide in cohort.slides}
+    cohort = cohort.without(rowless | {s: why for s, why in found.items() if isinstance(why, str)})
+    rows = {slide: rows for slide, rows in found.items() if not isinstance(rows, str)}
+    patients = match_patients(slides, source, patients=recorded)
+    return Study(
+        stores, scales, region, cohort, subjects_of(cohort, slides, rows), slides, patients
+    )
+
+
+def _refuse_relabelled_copies(cohort: Cohort, slides: Mapping[str, StoredSlide]) -> None:
+    copies = defaultdict(list)
+    for slide in cohort.slides:
+        copies[slides[slide].record.fingerprint].append(slide)
+    for names in copies.values():
+        if len({cohort.slides[slide].label for slide in names}) > 1:
+            labels = some(f"{s} ({cohort.classes[cohort.slides[s].label]})" for s in names)
+            raise FeatstoreError(
+                f"One slide is stored under several names with different labels: {labels}. "
+                "Correct the label table, or remove the wrong name from it."
+            )
+
+
+def pretraining_overlap(study: Study) -> list[str]:
+    """The labelled slides that a self-trained encoder saw, or whose patient it saw."""
+    seen = {
+        fingerprint
+        for store in study.stores
+        for scale in study.scales
+        for fingerprint in store.header.pretraining.get(scale, {}).get("fingerprints", ())
+    }
+    slides = {slide.id for slide in study.slides.values() if slide.record.fingerprint in seen}
+    patients = {patient_key(study.patients[slide]) for slide in slides & study.patients.keys()}
+    return [
+        subject.id
+        for subject in study.subjects
+        if subject.id in slides or (subject.patient and patient_key(subject.patient) in patients)
+    ]

@@ -1,0 +1,80 @@
+"""The CSV files that training and scoring write."""
+
+import csv
+import io
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from featstore_heads.evaluation.decision import Decision
+from featstore_heads.settings import ENSEMBLE
+
+Row = dict[str, Any]
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def as_text(cell: str) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return as_text(value) if isinstance(value, str) else value
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[io.TextIOBase]:
+    """A text file that appears only once it is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with staged.open("w", encoding="utf-8", newline="") as file:
+            yield file
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def append_rows(file: io.TextIOBase, rows: Sequence[Row], *, header: bool) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    if header:
+        writer.writerow(map(_cell, rows[0]))
+    writer.writerows(map(_cell, row.values()) for row in rows)
+
+
+def table_bytes(rows: Sequence[Row]) -> bytes:
+    text = io.StringIO()
+    append_rows(text, rows, header=True)
+    return text.getvalue().encode()
+
+
+def shown_class(probabilities: np.ndarray) -> int:
+    """Whose probability stands for a slide: the positive class's, or the likeliest of many."""
+    return 1 if len(probabilities) == 2 else int(probabilities.argmax())
+
+
+def probability_cells(pooled: Mapping[str, np.ndarray]) -> Row:
+    """`probability`, then one cell per scale, from each one's (K,) probabilities."""
+    shown = shown_class(pooled[ENSEMBLE])
+    scales = {name: float(values[shown]) for name, values in pooled.items() if name != ENSEMBLE}
+    return {"probability": float(pooled[ENSEMBLE][shown]), **scales}
+
+
+def decision_cells(probabilities: np.ndarray, decision: Decision, classes: Sequence[str]) -> Row:
+    """The call and the calibrated probability, and which class the probabilities are of."""
+    calibrated = decision.calibrate(probabilities)[shown_class(probabilities)]
+    cells = {"call": classes[decision.call(probabilities)], "calibrated": float(calibrated)}
+    if len(classes) == 2:
+        return cells | {"threshold": decision.threshold, "positive_class": classes[1]}
+    return cells | dict(zip(class_columns(classes), probabilities.tolist(), strict=True))
+
+
+def class_columns(classes: Iterable[str]) -> list[str]:
+    return [f"probability_{name}" for name in classes]
