@@ -1,6 +1,7 @@
 """What the three XML formats share: safe parsing, and numbers."""
 
 from collections.abc import Iterable
+from functools import cache
 from xml.etree.ElementTree import Element, ParseError
 
 import numpy as np
@@ -23,9 +24,10 @@ def parse(data: bytes) -> Element:
         ) from error
     except (ParseError, ValueError, LookupError) as error:
         raise AnnotationError(f"it is not valid XML ({error}). Export it again.") from error
+    plain = cache(lambda name: name.rpartition("}")[2].lower())  # one string for a million tags
     for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
-        element.attrib = {name.lower(): value.strip() for name, value in element.items()}
+        element.tag = plain(element.tag)
+        element.attrib = {plain(name): value.strip() for name, value in element.items()}
     return root
 
 

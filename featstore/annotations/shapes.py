@@ -77,17 +77,19 @@ def to_outlines(shapes: Iterable[Shape], size: tuple[int, int] | None) -> list[O
             names[fold(name)] = min(name, names.get(fold(name), name))
             layers[shape.layer][fold(name)].append(area)
     within(len(names), MAX_CLASSES, "classes")
-    holes, everywhere = defaultdict(list), []
+    negatives = defaultdict(list)
     for shape, area in filled:
         if shape.negative:
-            own = shape.layer is not None and shape.layer in layers
-            (holes[shape.layer] if own else everywhere).append(area)
+            negatives[shape.layer if shape.layer in layers else None].append(area)
+    holes = {layer: _union(members) for layer, members in negatives.items()}
 
-    parts = defaultdict(list)
+    parts: dict[str, list] = defaultdict(list)
     for layer, classes in layers.items():
         for key, members in classes.items():
-            parts[key] += [_cut(_union(members), holes[layer])] if layer in holes else members
-    merged = {names[key]: _cut(_union(parts[key]), everywhere) for key in sorted(parts)}
+            parts[key] += [_union(members) - holes[layer]] if layer in holes else members
+    merged = {names[key]: _union(parts[key]) for key in sorted(parts)}
+    if None in holes:
+        merged = {name: area - holes[None] for name, area in merged.items()}
     return [
         Outline(name=name, geometry=json.loads(shapely.to_geojson(shapely.normalize(area))))
         for name, area in merged.items()
@@ -128,9 +130,9 @@ def _require_on_slide(filled: list[tuple[Shape, shapely.Geometry]], size: tuple[
         classes = some(sorted({_class_name(filled[index][0].name) for index in off}))
         left, top, right, bottom = shapely.total_bounds(areas[off])
         raise AnnotationError(
-            f"shapes lie off the slide ({len(off):,} of {len(areas):,}; {classes}): at x {left:.0f} "
-            f"to {right:.0f} and y {top:.0f} to {bottom:.0f}, on a slide of {size[0]} × {size[1]} "
-            "px. Check that the file was drawn on this scan, or delete those shapes."
+            f"shapes lie off the slide ({len(off):,} of {len(areas):,}: {classes}), at x "
+            f"{left:.0f} to {right:.0f} and y {top:.0f} to {bottom:.0f}. The slide is {size[0]} × "
+            f"{size[1]} px. Check that the file was drawn on this scan, or delete those shapes."
         )
 
 
@@ -142,7 +144,3 @@ def _class_name(name: str) -> str:
 def _union(areas: list[shapely.Geometry]) -> shapely.Geometry:
     # Sorted, since the order of a union can change the last digit of a crossing.
     return shapely.disjoint_subset_union_all(sorted(areas, key=lambda area: area.wkb))
-
-
-def _cut(area: shapely.Geometry, holes: list[shapely.Geometry]) -> shapely.Geometry:
-    return shapely.difference(area, _union(holes)) if holes else area

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from featstore.store.names import fold
 from featstore.store.tables import PATIENT_COLUMNS, Row, TableError, read_table
 
 _PATH_COLUMNS = ("path", "slide_path", "file_path", "file", "filename", "wsi")
@@ -55,7 +56,7 @@ def _slide(row: Row, file_role: str) -> ManifestRow:
     cells = row.cells
     if not cells[file_role]:
         raise TableError(f"{row} names no slide file. Fill in its path, or delete the row.")
-    annotated = cells["annotation"].casefold() not in _NOT_GIVEN
+    annotated = fold(cells["annotation"]) not in _NOT_GIVEN
     return ManifestRow(
         path=_file(row, file_role),
         slide_id=cells["id"] or (cells["slide"] if file_role == "path" else "") or None,
@@ -72,10 +73,10 @@ def _file(row: Row, role: str) -> Path:
 
 def _mpp(row: Row) -> float | None:
     text = row.cells["mpp"]
-    if text.casefold() in _NOT_GIVEN:
+    if fold(text) in _NOT_GIVEN:
         return None
     try:
-        mpp = float(text.replace(",", "."))  # no slide has thousands of µm/px
+        mpp = float(fold(text).replace(",", "."))  # no slide has thousands of µm/px
     except ValueError:
         mpp = math.nan
     if not 0 < mpp < math.inf:

@@ -16,6 +16,7 @@ _EXTENSION = re.compile(f"(?<=.)({'|'.join(map(re.escape, SLIDE_EXTENSIONS))})$"
 _TCGA = re.compile(r"TCGA-(?P<site>[A-Z0-9]{2})-[A-Z0-9]{4}(?![A-Z0-9])", re.IGNORECASE)
 _TCGA_UUID = re.compile(r"[._-][0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
 _TCGA_GROUPS = (12, 15, 16)  # how long the barcodes of a patient, a sample and a vial are
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")  # they come with pasted text
 
 
 def slide_id(file_name: str) -> str:
@@ -24,8 +25,10 @@ def slide_id(file_name: str) -> str:
 
 
 def fold(text: str) -> str:
-    """Text without what people do not mean: letter case, extra spaces, how accents are encoded."""
-    return unicodedata.normalize("NFC", " ".join(text.split()).casefold())
+    """Text without what people do not mean: letter case, extra spaces, how letters are encoded."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))
+    return " ".join(text.split()).casefold()
 
 
 def some(items: Iterable[object], most: int = 5) -> str:

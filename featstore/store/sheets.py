@@ -15,9 +15,9 @@ from featstore.errors import FeatstoreError
 
 MAX_BYTES = 200_000_000
 MAX_ROWS = 500_000
-MAX_COLUMNS = 16_384  # a spreadsheet's own limit
+MAX_COLUMNS = 100_000
 
-_SEPARATORS = "\t,;|"  # tab first: in a table of one column, a comma is part of the value
+SEPARATORS = "\t,;|"  # tab first: in a table of one column, a comma is part of the value
 _SAVE_AS = 'Save it as "CSV UTF-8" or as XLSX.'
 
 Rows = Iterator[tuple[int, list[str]]]
@@ -58,7 +58,7 @@ def open_sheets(path: Path) -> Iterator[list[Sheet]]:
     if b"\0" in data:
         raise TableError(f"{path} is not UTF-8 text or an unprotected XLSX workbook. {_SAVE_AS}")
     _within(path, max(data.count(b"\n"), data.count(b"\r")), MAX_ROWS, "rows")
-    splitters = (partial(_text_rows, path, data, separator) for separator in _SEPARATORS)
+    splitters = (partial(_text_rows, path, data, separator) for separator in SEPARATORS)
     yield [Sheet(None, partial(rows, False), partial(rows, True)) for rows in splitters]
 
 

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from featstore.store.names import fold, some
-from featstore.store.sheets import Sheet, TableError, open_sheets
+from featstore.store.sheets import SEPARATORS, Sheet, TableError, open_sheets
 
 SLIDE_COLUMNS = ("slide", "slide_id", "filename")
 PATIENT_COLUMNS = ("patient", "patient_id", "case_id")
 
 HEADER_WITHIN = 100
 """The header is looked for in this many rows, not counting empty ones."""
+_HEADER_CELLS = 500_000  # and in no more cells than this, so that a very wide table is not slow
 
 __all__ = ["PATIENT_COLUMNS", "SLIDE_COLUMNS", "Row", "Table", "TableError", "read_table"]
 
@@ -91,9 +92,11 @@ def _find_header(path: Path, sheets: list[Sheet], roles: Mapping[str, Sequence[s
     wanted = [{_key(name) for name in names} for names in roles.values()]
     best = []
     for sheet in sheets:
-        filled = (row for row in sheet.glance() if "".join(row[1]).strip())
-        candidates = []
+        filled = (row for row in sheet.glance() if "".join(row[1]).strip(SEPARATORS + " "))
+        candidates, seen = [], 0
         for number, cells in islice(filled, HEADER_WITHIN):
+            if (seen := seen + len(cells)) > _HEADER_CELLS:
+                break
             keys = {_key(cell) for cell in cells if cell}
             hits = [not keys.isdisjoint(names) for names in wanted]
             # Distinct words, since data rows can be as wide as the header but seldom as wordy.

@@ -13,17 +13,18 @@ MAX_CLASSES = 100
 # How spreadsheets, R, pandas and the TCGA exports write a missing value. "None" and "-" are not
 # here: they are grades and test results.
 _MISSING = {
-    *("", "na", "n/a", "n.a.", "<na>", "nan", "null", "?", ".", "--", "'--", "missing", "unknown"),
+    *("", "na", "n/a", "n.a", "<na>", "nan", "null", "?", "--", "'--", "missing", "unknown"),
     *("not available", "not applicable", "not evaluated", "not reported"),
     *("#n/a", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"),
 }
 _PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"))
-_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")  # pandas writes 1.0 in a column that has gaps
+# pandas writes 1.0 in a column that has gaps, and NumPy writes 1.000e+00.
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+|(?:[.,]0+)?[eE]\+?0+)")
 
 
 def class_key(label: str) -> str:
     """The form in which labels are compared. It is empty for a missing label."""
-    key = fold(_plain(label))
+    key = _plain(fold(label)).removesuffix(".")
     return "" if key.strip("[]") in _MISSING else key
 
 

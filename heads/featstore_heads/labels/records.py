@@ -41,10 +41,13 @@ def join(slide_ids: Sequence[str], tables: list[Table], known: Mapping[str, str]
     of_patient = defaultdict(list)
     for row in labels.rows:
         of_patient[patient_key(row.cells["patient"])].append(row)
-    if len(tables) == 1:  # a slide may be named after its patient
+    if len(tables) == 1:
+        # A slide may be named after its patient. But slide 7 need not be from patient 7.
         for slide, own in _rows_by_slide(labels, names, "patient").items():
-            patients.setdefault(slide, min(row.cells["patient"] for row in own))
-    label_rows = {s: own for s, p in patients.items() if (own := of_patient.get(patient_key(p)))}
+            if not slide.isdigit():
+                patients.setdefault(slide, min(row.cells["patient"] for row in own))
+    keys = {slide: patient_key(patient) for slide, patient in patients.items()}
+    label_rows = {slide: of_patient[key] for slide, key in keys.items() if key in of_patient}
     rows = {slide: [*own, *label_rows.get(slide, ())] for slide, own in rows.items()}
     return Joined(label_rows, rows, patients, by_patient)
 
