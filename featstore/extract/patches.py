@@ -12,6 +12,7 @@ from torch import Tensor
 from featstore.encoders.device import Device
 from featstore.extract.settings import StainChoice
 from featstore.extract.survey import Survey
+from featstore.extract.timing import Stopwatch
 from featstore.slides.grid import PATCH_PX, footprint, touching
 from featstore.slides.reader import WHITE, Box
 from featstore.stain.apply import Repainter
@@ -45,10 +46,16 @@ class _Step(NamedTuple):
 
 class PatchCutter:
     def __init__(
-        self, scales: Sequence[str], stain: StainChoice, device: Device, readers: Executor
+        self,
+        scales: Sequence[str],
+        stain: StainChoice,
+        device: Device,
+        readers: Executor,
+        clock: Stopwatch | None = None,
     ) -> None:
+        self._clock = clock or Stopwatch()
         self._mpps = {scale: round(scale_mpp(scale)) for scale in scales}
-        self._reach = PATCH_PX * max(self._mpps.values())
+        self._reach = side_px * max(self._mpps.values())
         self._target = stain.target
         self._device = device
         self._readers = readers
@@ -101,24 +108,28 @@ class PatchCutter:
                 yield _Step(part, [(band, box) for *_, cell in cells if (box := cell & whole)])
 
     def _load(self, survey: Survey, box: Box, repaint: Repainter | None) -> _Tile:
-        rgb, damage = survey.canvas.read(box)
-        image = self._device.upload(np.moveaxis(rgb, 2, 0).copy())
-        images = {1: repaint(image) if repaint else image}
-        for mpp in (2, 4):
-            if mpp <= max(self._mpps.values()):
-                images[mpp] = _halved(images[mpp // 2])
+        with self._clock("reading"):
+            rgb, damage = survey.canvas.read(box)
+            image = self._device.upload(np.moveaxis(rgb, 2, 0).copy())
+        with self._clock("stain"):
+            images = {1: repaint(image) if repaint else image}
+            for mpp in (2, 4):
+                if mpp <= max(self._mpps.values()):
+                    images[mpp] = _halved(images[mpp // 2])
         return _Tile(box, {mpp: images[mpp] for mpp in self._mpps.values()}, damage)
 
     def _gather(self, tiles: Sequence[_Tile], centers: np.ndarray, mpp: int) -> Tensor:
-        area = footprint(centers // mpp, PATCH_PX)
+        area = footprint(centers // mpp, self._side)
         window = torch.full((3, *area.shape), float(WHITE), device=self._device.torch)
         for tile in tiles:
             box = Box(*(side // mpp for side in tile.box))
             if part := box & area:
                 window[:, *part.within(area)] = tile.images[mpp][:, *part.within(box)]
-        corners = (centers // mpp - PATCH_PX // 2 - area[:2]).tolist()
-        patches = torch.stack([window[:, y : y + PATCH_PX, x : x + PATCH_PX] for x, y in corners])
-        return self._per_patch(patches) if self._per_patch else patches
+        corners = (centers // mpp - self._side // 2 - area[:2]).tolist()
+        side = self._side
+        patches = torch.stack([window[:, y : y + side, x : x + side] for x, y in corners])
+        with self._clock("stain"):
+            return self._per_patch(patches) if self._per_patch else patches
 
 
 def _halved(image: Tensor) -> Tensor:
