@@ -13,7 +13,7 @@ from featstore.encoders.device import Device
 from featstore.extract.settings import StainChoice
 from featstore.extract.survey import Survey
 from featstore.extract.timing import Stopwatch
-from featstore.slides.grid import PATCH_PX, footprint, touching
+from featstore.slides.grid import footprint, touching
 from featstore.slides.reader import WHITE, Box
 from featstore.stain.apply import Repainter
 from featstore.stain.reference import StainToolsNormaliser
@@ -52,7 +52,10 @@ class PatchCutter:
         device: Device,
         readers: Executor,
         clock: Stopwatch | None = None,
+        *,
+        side_px: int = PATCH_PX,
     ) -> None:
+        self._side = side_px
         self._clock = clock or Stopwatch()
         self._mpps = {scale: round(scale_mpp(scale)) for scale in scales}
         self._reach = side_px * max(self._mpps.values())
