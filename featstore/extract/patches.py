@@ -13,7 +13,7 @@ from featstore.encoders.device import Device
 from featstore.extract.settings import StainChoice
 from featstore.extract.survey import Survey
 from featstore.extract.timing import Stopwatch
-from featstore.slides.grid import footprint, touching
+from featstore.slides.grid import PATCH_PX, footprint, touching
 from featstore.slides.reader import WHITE, Box
 from featstore.stain.apply import Repainter
 from featstore.stain.reference import StainToolsNormaliser
