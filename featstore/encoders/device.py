@@ -1,15 +1,21 @@
 """The device to encode on, and how to keep it busy."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
+from torch import Tensor, dtype
 
-from featstore.encoders.resnet import has_onednn
+from featstore.encoders.resnet import CPU_BATCH, has_onednn
 from featstore.errors import FeatstoreError, SettingsError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -20,34 +26,47 @@ class Device:
     streams: int
     readers: int
     batch: int
-    fast_types: tuple[torch.dtype, ...]
+    fast_types: tuple[dtype, ...]
     """Types quicker than float32 here, in the order in which to try them."""
 
     @property
     def is_gpu(self) -> bool:
         return self.torch.type == "cuda"
 
-    def upload(self, values: np.ndarray) -> "torch.Tensor":
+    def upload(self, values: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(values)
         # torch keeps pinned buffers in a pool, and reuses one only after its copy is done.
         return (tensor.pin_memory() if self.is_gpu else tensor).to(self.torch, non_blocking=True)
 
 
-def pick_device(name: str = "auto") -> Device:
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and OMP_NUM_THREADS."""
+    return min(torch.get_num_threads(), _allowed_cpus())
+
+
+def _allowed_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def worker_devices(name: str) -> list[str]:
+    """The devices that a machine's workers share out: all its GPUs, unless `name` picks one."""
+    gpus = torch.cuda.device_count() if name in ("auto", "cuda") else 0
+    return [f"cuda:{index}" for index in range(gpus)] or [name]
+
+
+def pick_device(name: str = "auto", cores: int | None = None) -> Device:
     """`auto` is the first GPU if there is one, and otherwise the CPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     if name != "cpu" and not (kind == "cuda" and (name == kind or index.isdecimal())):
         raise SettingsError(f"The device must be auto, cpu, cuda or cuda:N, not {name!r}.")
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min(torch.get_num_threads(), allowed or 1)
     if kind == "cpu":
+        cores = cores or usable_cores()
         # Without these instructions bfloat16 is emulated, and slower than float32.
         native = has_onednn() and torch.cpu._is_avx512_bf16_supported()
-        # One small batch per core stays in that core's cache, and no core waits for another.
         fast = (torch.bfloat16,) if native else ()
-        return Device(torch.device("cpu"), cores, max(2, cores // 4), 4, fast)
+        return Device(torch.device("cpu"), cores, max(2, cores // 4), CPU_BATCH, fast)
     gpu = torch.device("cuda", int(index or 0))
     if gpu.index >= (found := torch.cuda.device_count()):
         raise FeatstoreError(
@@ -58,17 +77,31 @@ def pick_device(name: str = "auto") -> Device:
     both = torch.cuda.get_device_capability(gpu) >= (8, 0)
     fast_types = (torch.float16, torch.bfloat16) if both else (torch.float16,)
     memory = torch.cuda.get_device_properties(gpu).total_memory
-    return Device(gpu, 2, allowed or 2, 256 if memory > 20e9 else 64, fast_types)
+    return Device(gpu, 2, cores or _allowed_cpus(), 256 if memory > 20e9 else 64, fast_types)
+
+
+@contextmanager
+def tuned_process() -> Iterator[None]:
+    """Sets the process up for extraction."""
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed buffers for the next batch. Given back to the system, as Dask asks of its
+        # workers, each is faulted in again page by page.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    with one_thread_per_call():
+        yield
 
 
 @contextmanager
 def one_thread_per_call() -> Iterator[None]:
-    """Our threads fill the cores, so torch must not start its own. And float32 must be float32."""
+    """Our threads fill the cores, so no library may start its own. And float32 is not TF32."""
     threads, tf32 = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     try:
-        yield
+        with threadpool_limits(1, "blas"):
+            yield
     finally:
         torch.set_num_threads(threads)
         torch.backends.cudnn.allow_tf32 = tf32

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from featstore.encoders.device import Device
 from featstore.encoders.resnet import Backbone
@@ -30,17 +32,30 @@ def thread_pool(threads: int, name: str) -> ThreadPoolExecutor:
 class Embedder:
     """Patches are (N, 3, 224, 224) float32 from 0 to 255 on the device; results are on the host."""
 
-    def __init__(self, encoders: Mapping[str, Encoder], device: Device, *, exact: bool) -> None:
+    def __init__(
+        self,
+        encoders: Mapping[str, Encoder],
+        device: Device,
+        precision: str = "auto",
+        timed: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
         self.device = device
+        self.batch = device.batch
+        self._timed = timed
         self._encoders = encoders
         self._backbones: dict[tuple[str, torch.dtype], Backbone] = {}
-        fast = () if exact else device.fast_types
+        fast = () if precision == "float32" else device.fast_types
         self._types = {scale: [*fast, torch.float32] for scale in encoders}
         self._checked = 0
         self._pool = thread_pool(device.streams, "encode")
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+    def shrink(self, too_many: int) -> bool:
+        """Halve the batch after the device ran out of memory; false if that cannot be done."""
+        self.batch = max(1, min(self.batch, too_many // 2))
+        return too_many > 1
 
     def arithmetic(self, scale: str) -> str:
         return str(self._types[scale][0]).removeprefix("torch.")
@@ -72,6 +87,9 @@ class Embedder:
                     break
                 types.pop(0)
         self._checked += min(map(len, patches.values()))
+        if not self.unchecked():
+            used = {(e.digest, self._types[scale][0]) for scale, e in self._encoders.items()}
+            self._backbones = {key: b for key, b in self._backbones.items() if key in used}
 
     def _backbone(self, scale: str, dtype: torch.dtype) -> Backbone:
         encoder = self._encoders[scale]
@@ -82,10 +100,19 @@ class Embedder:
 
     def _map(self, scale: str, dtype: torch.dtype, patches: Tensor) -> Iterator[np.ndarray]:
         run = partial(self._run, self._backbone(scale, dtype))
-        return self._pool.map(run, patches.split(self.device.batch))
+        return self._pool.map(run, patches.split(self.batch))
 
     def _run(self, backbone: Backbone, patches: Tensor) -> np.ndarray:
         count = len(patches)
-        if self.device.is_gpu and (spare := -count % _GPU_BATCH_STEP):
-            patches = torch.cat([patches, patches.new_zeros(spare, *patches.shape[1:])])
-        return backbone(patches)[:count].cpu().numpy()
+        while count <= self.batch:
+            size = (
+                min(self.batch, count + -count % _GPU_BATCH_STEP) if self.device.is_gpu else count
+            )
+            try:
+                with self._timed():
+                    padded = pad(patches, (0,) * 7 + (size - count,)) if size > count else patches
+                    return backbone(padded)[:count].cpu().numpy()
+            except torch.OutOfMemoryError:
+                if not self.shrink(size):
+                    raise
+        return np.concatenate([self._run(backbone, part) for part in patches.split(self.batch)])

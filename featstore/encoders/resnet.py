@@ -14,6 +14,8 @@ from torch.nn import functional
 WIDTH = 2048
 INPUT_MEAN = (0.485, 0.456, 0.406)
 INPUT_STD = (0.229, 0.224, 0.225)
+CPU_BATCH = 4
+"""One small batch per core stays in that core's cache, and no core waits for another."""
 
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _NORM_EPSILON = 1e-5
@@ -25,29 +27,30 @@ class Layer(NamedTuple):
     conv: str
     norm: str
     shape: tuple[int, int, int, int]
+    side: int
+    """Of its input, for a 224 px patch."""
     stride: int = 1
 
 
-_STEM = Layer("conv1", "bn1", (64, 3, 7, 7), 2)
+_STEM = Layer("conv1", "bn1", (64, 3, 7, 7), 224, 2)
 
 
 def _bottlenecks() -> Iterator[list[Layer]]:
     """Each block's three layers, and a fourth where its shortcut has one."""
-    inputs = 64
+    inputs, side = 64, 56
     for stage, blocks in enumerate((3, 4, 6, 3)):
-        width = 64 << stage
+        width, outputs = 64 << stage, 256 << stage
         for block in range(blocks):
             at, stride = f"layer{stage + 1}.{block}", 2 if stage and not block else 1
+            down = f"{at}.downsample"
             layers = [
-                Layer(f"{at}.conv1", f"{at}.bn1", (width, inputs, 1, 1)),
-                Layer(f"{at}.conv2", f"{at}.bn2", (width, width, 3, 3), stride),
-                Layer(f"{at}.conv3", f"{at}.bn3", (4 * width, width, 1, 1)),
-                Layer(
-                    f"{at}.downsample.0", f"{at}.downsample.1", (4 * width, inputs, 1, 1), stride
-                ),
+                Layer(f"{at}.conv1", f"{at}.bn1", (width, inputs, 1, 1), side),
+                Layer(f"{at}.conv2", f"{at}.bn2", (width, width, 3, 3), side, stride),
+                Layer(f"{at}.conv3", f"{at}.bn3", (outputs, width, 1, 1), side // stride),
+                Layer(f"{down}.0", f"{down}.1", (outputs, inputs, 1, 1), side, stride),
             ]
             yield layers[:3] if block else layers
-            inputs = 4 * width
+            inputs, side = outputs, side // stride
 
 
 def tensor_shapes() -> dict[str, tuple[int, ...]]:
@@ -81,13 +84,18 @@ class _Conv:
 class _OneDnnConv(_Conv):
     """The operators that `torch.compile` emits on a CPU, without its compiler or its wait."""
 
-    packed: Tensor | None = None
+    def __init__(
+        self, tensors: Mapping[str, Tensor], layer: Layer, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(tensors, layer, device, dtype)
+        self._geometry = self.padding, self.stride, [1, 1], 1
+        usual = [CPU_BATCH, layer.shape[1], layer.side, layer.side]
+        self.weight = torch.ops.mkldnn._reorder_convolution_weight(
+            self.weight, *self._geometry, usual
+        )
 
     def __call__(self, x: Tensor, *, relu: bool = True, onto: Tensor | None = None) -> Tensor:
-        ops, geometry = torch.ops.mkldnn, (self.padding, self.stride, [1, 1], 1)
-        if self.packed is None:
-            self.packed = ops._reorder_convolution_weight(self.weight, *geometry, list(x.shape))
-        layer = x, self.packed, self.bias, *geometry
+        ops, layer = torch.ops.mkldnn, (x, self.weight, self.bias, *self._geometry)
         if onto is None:
             return ops._convolution_pointwise(*layer, "relu" if relu else "none", [], "")
         return ops._convolution_pointwise_.binary(onto, *layer, "add", 1.0, "relu", [], "")

@@ -15,6 +15,8 @@ import torch
 
 from featstore.encoders.resnet import INPUT_MEAN, INPUT_STD, tensor_shapes
 from featstore.errors import FeatstoreError
+from featstore.store import documents
+from featstore.store.records import Pretraining
 from featstore.store.space import scale_name
 
 EncoderName = str | os.PathLike[str]
@@ -22,6 +24,7 @@ EncoderChoice = EncoderName | Mapping[str, EncoderName]
 
 _HUB_FILE = "model.safetensors"
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".pth.tar")
+_RECORD = "featstore"
 _LAST = "layer4.2.conv3.weight"
 
 
@@ -32,6 +35,16 @@ class Encoder:
     name: str
     tensors: dict[str, torch.Tensor]
     digest: str
+    pretraining: Pretraining | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # For Dask. The receiver takes the digest again, from the tensors that really arrived.
+        return _received, (self.name, safetensors.torch.save(self.tensors), self.pretraining)
+
+
+def _received(name: str, data: bytes, pretraining: Pretraining | None) -> Encoder:
+    tensors = safetensors.torch.load(data)
+    return Encoder(name, tensors, _digest(tensors), pretraining)
 
 
 def load_encoders(choice: EncoderChoice, scales: Sequence[str]) -> dict[str, Encoder]:
@@ -43,7 +56,20 @@ def load_encoders(choice: EncoderChoice, scales: Sequence[str]) -> dict[str, Enc
         raise FeatstoreError(f"No encoder is given for {missing[0]}. Add one, or drop that scale.")
     places = {scale: _locate(named[scale], scale) for scale in scales}
     loaded = {place: _read(*place) for place in set(places.values())}
+    for scale, place in places.items():
+        if (record := loaded[place].pretraining) and record.scale != scale:
+            raise FeatstoreError(
+                f"The encoder {place[0]} was trained for {record.scale}, not for {scale}. "
+                "Give the folder that `pretrain` wrote, or choose its scale with --scales."
+            )
     return {scale: loaded[place] for scale, place in places.items()}
+
+
+def encoder_bytes(tensors: Mapping[str, torch.Tensor], record: Pretraining | None) -> bytes:
+    """A weights file that `load_encoders` reads: the backbone's tensors, and its record."""
+    backbone = {key: tensors[key].detach().float().cpu().contiguous() for key in tensor_shapes()}
+    metadata = {_RECORD: documents.encode(record).decode()} if record else None
+    return safetensors.torch.save(backbone, metadata)
 
 
 def _locate(name: EncoderName, scale: str) -> tuple[Path, str]:
@@ -113,13 +139,26 @@ def _read(path: Path, name: str) -> Encoder:
         if key.startswith("layer") and not key.endswith("num_batches_tracked"):
             raise FeatstoreError(f"The encoder {name} has an extra layer, {key}. {advice}")
     tensors = {key: found[key].detach().float().contiguous() for key in sorted(shapes)}
-    digest = hashlib.sha256()
     for key, tensor in tensors.items():
         if not np.isfinite(tensor.numpy()).all():
             raise FeatstoreError(f"In {name}, {key} holds NaN or infinity. Give sound weights.")
+    return Encoder(name, tensors, _digest(tensors), _pretraining(path))
+
+
+def _digest(tensors: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for key in sorted(tensors):
         digest.update(key.encode())
-        digest.update(tensor.numpy().data)
-    return Encoder(name, tensors, digest.hexdigest())
+        digest.update(tensors[key].numpy().data)
+    return digest.hexdigest()
+
+
+def _pretraining(path: Path) -> Pretraining | None:
+    if path.suffix.lower() != ".safetensors":
+        return None
+    with safetensors.safe_open(path, "pt") as file:
+        text = (file.metadata() or {}).get(_RECORD)
+    return documents.decode(text.encode(), Pretraining, str(path)) if text else None
 
 
 def _load_file(path: Path) -> Any:

@@ -1,7 +1,8 @@
 """From slides to a store."""
 
+from featstore.extract.checkup import benchmark
 from featstore.extract.job import extract
 from featstore.extract.preview import preview
 from featstore.extract.progress import Progress, Summary
 
-__all__ = ["Progress", "Summary", "extract", "preview"]
+__all__ = ["Progress", "Summary", "benchmark", "extract", "preview"]

@@ -1,6 +1,7 @@
 """Feeds one slide's patches to the encoders in full batches, and collects the rows."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
@@ -16,6 +17,10 @@ from featstore.extract.survey import Survey
 from featstore.slides.grid import spread_order
 
 
+class Stopped(Exception):
+    """The job was told to stop in the middle of a slide."""
+
+
 class Rows:
     """A slide's embeddings, which fill in as batches finish."""
 
@@ -23,7 +28,7 @@ class Rows:
         self.kept = np.zeros(locations, bool)
         self.arithmetic: dict[str, str] = {}
         self.features = {scale: np.zeros((locations, WIDTH), np.float16) for scale in scales}
-        self.batches: list[Future[None]] = []
+        self.batches: deque[Future[None]] = deque()
 
     def result(self) -> dict[str, np.ndarray]:
         """Waits for the last batch. The rows are those of `kept`."""
@@ -35,7 +40,11 @@ class Rows:
 
 
 class Feeder:
-    def __init__(self, scales: list[str], cutter: PatchCutter, embedder: Embedder) -> None:
+    def __init__(
+        self, scales: list[str], cutter: PatchCutter, embedder: Embedder, stop: threading.Event
+    ) -> None:
+        self._stop = stop
+        self._checking = threading.Lock()
         self._scales = scales
         self._cutter = cutter
         self._embedder = embedder
@@ -45,14 +54,23 @@ class Feeder:
 
     def encode(self, survey: Survey, advance: Callable[[int], None]) -> Rows:
         """Returns once the last batch is queued. `advance` hears of each finished batch's size."""
-        self._check_arithmetic(survey)
+        while True:
+            size = self._embedder.batch
+            try:
+                with self._checking:
+                    self._check_arithmetic(survey)
+                return self._encode(survey, advance)
+            except torch.OutOfMemoryError:  # while cutting; the embedder mends its own
+                if not self._embedder.shrink(size):
+                    raise
+
+    def _encode(self, survey: Survey, advance: Callable[[int], None]) -> Rows:
         result = Rows(len(survey.centers), self._scales)
         result.arithmetic = {scale: self._embedder.arithmetic(scale) for scale in self._scales}
-        size = self._embedder.device.batch
         rows = np.empty(0, np.int64)
         waiting: dict[str, list[torch.Tensor]] = {scale: [] for scale in self._scales}
 
-        def flush(count: int) -> np.ndarray:
+        def flush(count: int, size: int) -> np.ndarray:
             for scale, parts in waiting.items():
                 pixels = parts[0] if len(parts) == 1 else torch.cat(parts)
                 waiting[scale] = [pixels[count:]] if count < len(pixels) else []
@@ -67,10 +85,10 @@ class Feeder:
                 rows = np.concatenate([rows, step.rows])
                 for scale, pixels in step.pixels.items():
                     waiting[scale].append(pixels)
-                if len(rows) >= size:
-                    rows = flush(len(rows) - len(rows) % size)
+                if len(rows) >= (size := self._embedder.batch):
+                    rows = flush(len(rows) - len(rows) % size, size)
         if len(rows):
-            flush(len(rows))
+            flush(len(rows), self._embedder.batch)
         return result
 
     def _check_arithmetic(self, survey: Survey) -> None:
@@ -98,7 +116,15 @@ class Feeder:
             result.features[scale][rows] = values
             advance(len(rows))
 
+        if self._stop.is_set():
+            raise Stopped
         self._room.acquire()
-        batch = self._embedder.submit(scale, pixels, keep)
+        try:
+            batch = self._embedder.submit(scale, pixels, keep)
+        except BaseException:
+            self._room.release()
+            raise
         batch.add_done_callback(lambda _: self._room.release())
         result.batches.append(batch)
+        while result.batches and result.batches[0].done():
+            result.batches.popleft().result()

@@ -1,84 +1,78 @@
 """Warm encoders, and the three stages that slides pass through side by side."""
 
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
+from typing import Self
 
 import numpy as np
 
-from featstore.encoders.device import Device, one_thread_per_call
+from featstore.encoders.device import Device, tuned_process
 from featstore.encoders.embedder import Embedder, thread_pool
-from featstore.encoders.resnet import INPUT_MEAN, INPUT_STD, WIDTH
-from featstore.encoders.weights import Encoder
-from featstore.extract.encoding import Feeder, Rows
+from featstore.extract.encoding import Feeder, Rows, Stopped
 from featstore.extract.patches import PatchCutter
 from featstore.extract.probe import compute_probe
 from featstore.extract.progress import Outcome, Tally
-from featstore.extract.settings import StainChoice
+from featstore.extract.recipe import Recipe
+from featstore.extract.rules import Rules
 from featstore.extract.survey import Survey
-from featstore.extract.task import Rules, SlideTask
-from featstore.slides.canvas import PIXEL_RULE
+from featstore.extract.task import SlideTask
+from featstore.extract.timing import Stopwatch
 from featstore.slides.discovery import SlideSource
-from featstore.slides.grid import PATCH_PX
-from featstore.store import FeatureSpace, Store
-from featstore.store.space import ScaleSpace, scale_mpp
+from featstore.store import Store
 
-
-def feature_space(encoders: dict[str, Encoder], stain: StainChoice) -> FeatureSpace:
-    scales = {
-        scale: ScaleSpace(
-            mpp=scale_mpp(scale), patch_px=PATCH_PX, dim=WIDTH, encoder=e.name, weights=e.digest
-        )
-        for scale, e in encoders.items()
-    }
-    return FeatureSpace(
-        scales=scales,
-        pixel_rule=PIXEL_RULE,
-        input_mean=INPUT_MEAN,
-        input_std=INPUT_STD,
-        stain=stain.method,
-        stain_target=stain.target,
-    )
+RETRY_SECONDS = 0.5
+"""How long to wait before asking again for slides that other jobs hold."""
 
 
 class Extractor:
-    """While one slide is encoded, the next ones are surveyed and the last one is written."""
+    """While one slide is encoded, the next ones are surveyed and the last one is written.
 
-    def __init__(
-        self, encoders: dict[str, Encoder], stain: StainChoice, device: Device, *, exact: bool
-    ) -> None:
-        self.embedder = Embedder(encoders, device, exact=exact)
-        self._scales, self._stain = list(encoders), stain
+    Use it in a `with` block. Setting `stop` ends its work within a few batches.
+    """
+
+    def __init__(self, recipe: Recipe, device: Device, stop: threading.Event | None = None) -> None:
+        self.device = device
+        self.clock = Stopwatch()
+        self._recipe = recipe
+        self._stop = stop or threading.Event()
+        timed = partial(self.clock, "encoding")
+        self.embedder = Embedder(recipe.encoders, device, recipe.precision, timed)
         self._readers = thread_pool(device.readers, "read")
         self._ahead = max(1, device.readers // 4)
-        cutter = PatchCutter(self._scales, stain, device, self._readers)
-        self._feeder = Feeder(self._scales, cutter, self.embedder)
+        cutter = PatchCutter(recipe.scales, recipe.stain, device, self._readers, self.clock)
+        self._feeder = Feeder(recipe.scales, cutter, self.embedder, self._stop)
+        self._held = ExitStack()
 
-    @contextmanager
-    def running(self) -> Iterator["Extractor"]:
-        with one_thread_per_call():
-            try:
-                yield self
-            finally:
-                self.embedder.close()
-                self._readers.shutdown(cancel_futures=True)
+    def __enter__(self) -> Self:
+        self._held.enter_context(tuned_process())
+        self._held.callback(self._readers.shutdown, cancel_futures=True)
+        self._held.callback(self.embedder.close)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
 
     def probe(self) -> dict[str, np.ndarray]:
-        return compute_probe(self._scales, self._stain, self.embedder, self._readers)
+        probe = compute_probe(self._recipe.scales, self._recipe.stain, self.embedder, self._readers)
+        self.clock.take()
+        return probe
 
-    def run(self, sources: Iterable[SlideSource], store: Store, rules: Rules, tally: Tally) -> None:
+    def run(self, sources: Sequence[SlideSource], store: Store, rules: Rules, tally: Tally) -> None:
         """Returns when each slide is in the store or has failed, whichever job wrote it."""
-        while busy := self._sweep(sources, store, rules, tally):
-            with store.claim(busy[0].id):  # holding nothing else, so two jobs cannot deadlock
-                sources = busy
+        tally.workers[""] = str(self.device.torch), self.device.streams
+        while sources := self.sweep(sources, store, rules, tally):
+            if self._stop.wait(RETRY_SECONDS):
+                break
 
-    def _sweep(
+    def sweep(
         self, sources: Iterable[SlideSource], store: Store, rules: Rules, tally: Tally
     ) -> list[SlideSource]:
-        """One pass, which returns the slides that other jobs are working on."""
+        """One pass, which returns the slides that other jobs hold."""
         busy = []
         open_tasks: set[SlideTask] = set()
         begun: deque[tuple[SlideTask, Future[Survey | Outcome | None]]] = deque()
@@ -96,21 +90,26 @@ class Extractor:
         def write(task: SlideTask, found: Survey, rows: Rows) -> None:
             end(task, task.commit(found, rows))
 
+        def close_all() -> None:
+            for task in open_tasks:
+                task.close()
+            tally.stopwatch.add(self.clock.take())
+
         with ExitStack() as stack:
-            stack.callback(lambda: [task.close() for task in open_tasks])
+            stack.callback(close_all)
             surveyors = stack.enter_context(thread_pool(self._ahead, "survey"))
             writers = stack.enter_context(thread_pool(self._ahead, "write"))
             stack.callback(surveyors.shutdown, cancel_futures=True)
-            while True:
+            while not self._stop.is_set():
                 for source in islice(waiting, self._ahead + 1 - len(begun)):
-                    task = SlideTask(source, store, rules)
+                    task = SlideTask(source, store, rules, self.clock)
                     open_tasks.add(task)
-                    begun.append((task, surveyors.submit(task.begin)))
+                    begun.append((task, surveyors.submit(task.begin, self._recipe.stain)))
                 # Rows wait in memory for their writer, so only a few slides may.
-                while written and (len(written) > self._ahead or written[0].done() or not begun):
+                while written and (len(written) > self._ahead or written[0].done()):
                     written.popleft().result()
                 if not begun:
-                    return busy
+                    break
                 task, future = begun.popleft()
                 found = future.result()
                 if not isinstance(found, Survey):
@@ -119,7 +118,12 @@ class Extractor:
                 tally.expect(task.source.id, len(found.centers))
                 try:
                     rows = self._feeder.encode(found, partial(tally.advance, task.source.id))
+                except Stopped:
+                    break
                 except Exception as error:
                     end(task, task.fail(error))
                 else:
                     written.append(writers.submit(write, task, found, rows))
+            for writing in written:
+                writing.result()
+        return busy

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from featstore.annotations import find_annotations
-from featstore.errors import SettingsError
+from featstore.errors import FeatstoreError, SettingsError
 from featstore.extract.manifest import read_manifest
 from featstore.extract.settings import PathLike
 from featstore.slides.discovery import SlideSource, distinct, find_slides, sources_of
 from featstore.slides.slide import PLAUSIBLE_MPP, is_plausible
 
 SlidePaths = PathLike | Iterable[PathLike]
+
+CLASH_ADVICE = "Rename them, or give each its own id in a --manifest."
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Inputs:
     sources: list[SlideSource]
     mpp: float | None
     unmatched_annotations: list[Path]
+    clashes: dict[str, str]
+    """The paths of the files that share an id. Only a watch has any; otherwise they are refused."""
 
 
 def gather(
@@ -30,6 +34,7 @@ def gather(
     manifest: PathLike | None = None,
     annotations: PathLike | None = None,
     mpp: float | None = None,
+    watching: bool = False,
 ) -> Inputs:
     """Where a slide is both found and listed, the manifest's row holds."""
     if mpp is not None and not is_plausible(mpp):
@@ -40,14 +45,22 @@ def gather(
         raise SettingsError("Give slides, folders of slides, or a --manifest.")
     listed = _listed(manifest) if manifest is not None else []
     known = {source.path.resolve() for source in listed}
-    found = [source for source in find_slides(paths) if source.path.resolve() not in known]
-    sources = distinct([*listed, *found])
+    found = find_slides(paths, allow_empty=watching)
+    unlisted = [source for source in found if not known or source.path.resolve() not in known]
+    sources, clashes = distinct([*listed, *unlisted])
+    if clashes and not watching:
+        lines = "".join(f"  {slide}: {files}\n" for slide, files in list(clashes.items())[:20])
+        raise FeatstoreError(
+            f"{len(clashes)} slide id(s) would stand for more than one file:\n"
+            f"{lines}{CLASH_ADVICE} Nothing was done."
+        )
     if annotations is None:
-        return Inputs(sources, mpp, [])
+        return Inputs(sources, mpp, [], clashes)
     matches = find_annotations(annotations, [source.id for source in sources])
     sources = [replace(s, annotation=s.annotation or matches.files.get(s.id)) for s in sources]
     used = {source.annotation.resolve() for source in sources if source.annotation}
-    return Inputs(sources, mpp, [path for path in matches.unmatched if path.resolve() not in used])
+    unused = [path for path in matches.unmatched if path.resolve() not in used]
+    return Inputs(sources, mpp, unused, clashes)
 
 
 def _listed(manifest: PathLike) -> list[SlideSource]:

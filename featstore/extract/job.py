@@ -1,23 +1,38 @@
 """`extract`: slides in, a store out."""
 
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
 
-from featstore.encoders.device import pick_device
-from featstore.encoders.weights import EncoderChoice, load_encoders
+from featstore.encoders.device import pick_device, worker_devices
+from featstore.encoders.weights import EncoderChoice
 from featstore.errors import SettingsError, StoreError
 from featstore.extract import settings
-from featstore.extract.extractor import Extractor, feature_space
+from featstore.extract.extractor import Extractor
 from featstore.extract.inputs import SlidePaths, gather
 from featstore.extract.probe import require_probe
-from featstore.extract.progress import Progress, Summary, Tally
+from featstore.extract.progress import Outcome, Progress, Summary, Tally
+from featstore.extract.recipe import Recipe, choose_recipe
+from featstore.extract.rules import Rules
 from featstore.extract.settings import DEFAULT_ENCODER, SCALES, PathLike, ScaleChoice
-from featstore.extract.task import Rules
+from featstore.extract.watch import Arrivals, Watch
 from featstore.slides.discovery import SlideSource
 from featstore.slides.grid import stride_um
 from featstore.store import Store
-from featstore.store.store import ensure_store
+from featstore.store.store import ensure_store, find_store
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+class _Runner(Protocol):
+    def run(
+        self, sources: Sequence[SlideSource], store: Store, rules: Rules, tally: Tally
+    ) -> None: ...
 
 
 def extract(
@@ -26,7 +41,7 @@ def extract(
     *,
     scales: ScaleChoice = SCALES,
     encoder: EncoderChoice = DEFAULT_ENCODER,
-    stain: str = "vahadane",
+    stain: str | None = None,
     stain_target: PathLike | None = None,
     overlap: float = 0.0,
     annotations: PathLike | None = None,
@@ -35,52 +50,105 @@ def extract(
     manifest: PathLike | None = None,
     device: str = "auto",
     precision: str = "auto",
+    workers: int | None = None,
+    scheduler: "str | Client | None" = None,
+    watch: bool = False,
+    settle: float = 10.0,
+    repair: bool = False,
     progress: Callable[[Progress], None] | None = None,
+    stop: threading.Event | None = None,
 ) -> Summary:
     """Embed every tissue location of `slides` (files or folders) into `store`.
 
-    The keywords are the options of `featstore extract`; `encoder` may also map scales to encoders.
-    A slide that fails is listed in the summary while the others finish. What concerns the whole
-    job, such as a store of another feature space, raises a `FeatstoreError`.
+    The keywords are the options of `featstore extract`. `encoder` may also map scales to encoders,
+    and `scheduler` may be a Dask client. Setting `stop` ends the job early and in order; a watch
+    runs until then. A slide that fails is listed in the summary while the others finish. What
+    concerns the whole job, such as a store of another feature space, raises a `FeatstoreError`.
     """
-    started = time.monotonic()
-    names = settings.choose_scales(scales)
-    settings.require_one_of("precision", precision, ("auto", "float32"))
+    started, stop = time.monotonic(), stop or threading.Event()
     if regions_only and annotations is None and manifest is None:
         raise SettingsError("--regions-only needs outlines: give --annotations or a --manifest.")
-    stride = stride_um(settings.check_overlap(overlap))
-    rules = Rules(settings.choose_stain(stain, stain_target), stride, regions_only, mpp)
-    target = pick_device(device)
-    inputs = gather(slides, manifest=manifest, annotations=annotations, mpp=mpp)
-    encoders = load_encoders(encoder, names)
-    with Extractor(encoders, rules.stain, target, exact=precision == "float32").running() as work:
-        probe = work.probe()
-        opened = ensure_store(store, feature_space(encoders, rules.stain), probe)
-        require_probe(opened, probe)
-        tally = Tally(_bytes_to_read(opened, inputs.sources, rules), len(names), progress)
-        work.run(inputs.sources, opened, rules, tally)
-    summary = tally.summary
-    for ids in (summary.extracted, summary.skipped, summary.empty, summary.failed):
-        ids.sort()
+    if not settle >= 0:
+        raise SettingsError(f"--settle is a number of seconds, not {settle:g}.")
+    rules = Rules(stride_um(settings.check_overlap(overlap)), regions_only, mpp, repair)
+    workers = _local_workers(workers, scheduler, device)
+    look = partial(
+        gather, slides, manifest=manifest, annotations=annotations, mpp=mpp, watching=watch
+    )
+    inputs = look()
+    recipe = choose_recipe(scales, encoder, stain, stain_target, precision)
+    tally = Tally(len(recipe.scales), progress)
+    with ExitStack() as held:
+        start = partial(_start, held, recipe, store, device, workers, scheduler, stop)
+        opened, runner = find_store(store), None
+        if opened is not None:
+            opened.require_space(recipe.space, "this run")
+        if opened is None or watch:
+            opened, runner = start()
+        if watch:
+            tally.tell("Watching for slides. Ctrl-C stops.")
+        once = [Arrivals(inputs.sources, frozenset())]
+        for batch in Watch(look, settle, tally).arrivals(stop) if watch else once:
+            these = replace(rules, redo=batch.resumed)
+            if left := _left_to_do(batch.sources, opened, these, tally):
+                runner = runner or start()[1]
+                tally.start_clock()
+                runner.run(left, opened, these, tally)
+                tally.stop_clock()
+    summary = tally.summary()
     summary.unmatched_annotations = [str(path) for path in inputs.unmatched_annotations]
-    summary.device = str(target.torch)
-    if summary.extracted:
-        summary.arithmetic = {scale: work.embedder.arithmetic(scale) for scale in names}
     summary.seconds = time.monotonic() - started
     return summary
 
 
-def _bytes_to_read(store: Store, sources: list[SlideSource], rules: Rules) -> dict[str, int]:
-    """Each slide's size, or 0 if it is finished. A rerun that samples otherwise stops here."""
+def _local_workers(workers: int | None, scheduler: object, device: str) -> int | None:
+    """How many worker processes to start: by default one per GPU, if there are several."""
+    if workers is not None and (workers < 1 or scheduler is not None):
+        raise SettingsError("Give --workers a number from 1, or give --scheduler; not both.")
+    if workers is None and scheduler is None and len(gpus := worker_devices(device)) > 1:
+        return len(gpus)
+    return workers
+
+
+def _start(
+    held: ExitStack,
+    recipe: Recipe,
+    location: PathLike,
+    device: str,
+    workers: int | None,
+    scheduler: "str | Client | None",
+    stop: threading.Event,
+) -> tuple[Store, _Runner]:
+    """Warm the encoders up, and make the store or prove that this machine can add to it."""
+    here = workers is None and scheduler is None
+    with ExitStack() as probing:
+        extractor = Extractor(recipe, pick_device(device if here else "cpu"), stop)
+        probe = (held if here else probing).enter_context(extractor).probe()
+    store = ensure_store(location, recipe.space, probe, recipe.pretraining)
+    require_probe(store, probe, "This machine")
+    if here:
+        return store, extractor
+    from featstore.extract.cluster import cluster_for  # Dask is slow to load
+
+    return store, held.enter_context(cluster_for(recipe, store, device, workers, scheduler, stop))
+
+
+def _left_to_do(
+    sources: Sequence[SlideSource], store: Store, rules: Rules, tally: Tally
+) -> list[SlideSource]:
+    """The slides that need a closer look, big ones first, so that none is left to run alone."""
     finished = {record.id: record for record in store.records(damage={})}
-    sizes = dict.fromkeys((source.id for source in sources), 0)
-    for source in sources:
-        if source.id not in finished:
-            with suppress(OSError):  # the slide will fail in its turn
-                sizes[source.id] = sum(path.stat().st_size for path in source.files)
-        elif difference := rules.sampling_difference(finished[source.id]):
+    for record in (finished[source.id] for source in sources if source.id in finished):
+        if difference := rules.sampling_difference(record):
             raise StoreError(
-                f"Slide {source.id} is in {store.name} with {difference}. "
+                f"Slide {record.id} is in {store.name} with {difference}. "
                 "Use the earlier settings, or write to a new store. Nothing was done."
             )
-    return sizes
+    tally.add({source.id: 0 if source.id in finished else source.size for source in sources})
+    left = []
+    for source in sources:
+        if source.id in finished and rules.leave_alone(source, store[source.id]):
+            tally.finish(Outcome(source.id, "skipped", finished[source.id].rows))
+        else:
+            left.append(source)
+    return sorted(left, key=lambda source: -source.size)

@@ -31,8 +31,8 @@ def map_pictures(found: Survey, outlines: Sequence[Outline], stride: int) -> dic
     width, height = np.maximum(1, (size_um * zoom).round().astype(int)).tolist()
 
     def fitted(values: np.ndarray, mpp: float) -> Image.Image:
-        box = np.minimum(size_um / mpp, values.shape[1::-1]).tolist()
-        return Image.fromarray(values).resize((width, height), box=(0, 0, *box))
+        right, bottom = np.minimum(size_um / mpp, values.shape[1::-1]).tolist()
+        return Image.fromarray(values).resize((width, height), box=(0, 0, right, bottom))
 
     slide = fitted(found.overview.thumbnail, found.overview.thumbnail_mpp)
     shaded = Image.blend(slide, Image.new("RGB", slide.size, "#27474e"), 0.6)

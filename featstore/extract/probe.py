@@ -33,28 +33,31 @@ def compute_probe(
     if stain.method == "staintools":  # it never gives the same pixels twice, so it proves nothing
         stain = replace(stain, method="vahadane")
     cutter = PatchCutter(scales, stain, embedder.device, readers)
-    surveys = readers.map(lambda look: survey(_draw(*look), PATCH_PX, stain), _SLIDES)
+    surveys = readers.map(lambda look: survey(_slide(*look), PATCH_PX, stain), _SLIDES)
     cut = [patches.pixels for found in surveys for patches in cutter.cut(found, _CENTER)]
     return embedder.exactly({s: torch.cat([pixels[s] for pixels in cut]) for s in scales})
 
 
-def require_probe(store: Store, probe: dict[str, np.ndarray]) -> None:
+def require_probe(store: Store, probe: dict[str, np.ndarray], who: str) -> None:
     for scale, stored in store.probe.items():
         if (cosine := lowest_cosine(stored, probe[scale])) < PROBE_COSINE:
             raise FeatureSpaceError(
-                f"This machine does not reproduce the features of {store.name}: at {scale} the "
+                f"{who} does not reproduce the features of {store.name}: at {scale} the "
                 f"probe's cosine is {cosine:.5f}, and {PROBE_COSINE} is needed. Use the versions "
                 "of featstore and torch that made the store, or write to a new store."
             )
 
 
-def _draw(mpp: float, fineness: float, darkness: float) -> Slide:
-    """Dots of haematoxylin on waves of eosin."""
+def _slide(mpp: float, fineness: float, darkness: float) -> Slide:
+    return Slide(ArrayReader(pattern(mpp, fineness, darkness)), Geometry(mpp=(mpp, mpp)))
+
+
+def pattern(mpp: float, fineness: float = 1, darkness: float = 1) -> np.ndarray:
+    """(H, W, 3) uint8, 384 µm square: dots of haematoxylin on waves of eosin."""
     x = np.arange(round(_SIDE_UM / mpp), dtype=np.float32) * mpp * fineness
     y = x[:, None]
     dots = np.sin(x / 3.1 + 2 * np.sin(y / 17)) * np.sin(y / 2.7 + 2 * np.sin(x / 23))
     haematoxylin = 3 * np.maximum(dots - 0.45, 0) * (1 + 0.3 * np.sin(x / 41))
     eosin = (0.5 + 0.4 * np.sin(x / 11 + y / 7 + 3 * np.sin(y / 37))) / (1 + 4 * haematoxylin)
     density = haematoxylin[..., None] * _STAINS[0] + eosin[..., None] * _STAINS[1]
-    rgb = (255 * np.exp(-darkness * density)).round().astype(np.uint8)
-    return Slide(ArrayReader(rgb), Geometry(mpp=(mpp, mpp)))
+    return (255 * np.exp(-darkness * density)).round().astype(np.uint8)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from featstore.extract.timing import Stopwatch, advice
+
 Status = Literal["extracted", "skipped", "empty", "failed"]
 
 
@@ -18,6 +20,7 @@ class Outcome:
     rows: int = 0
     error: str | None = None
     notes: tuple[str, ...] = ()
+    arithmetic: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -31,49 +34,70 @@ class Progress:
     fraction: float
     seconds_left: float | None
     finished: Outcome | None = None
+    message: str | None = None
 
 
 @dataclass
 class Summary:
-    """The four lists hold slide ids, and each slide is in one. `errors` maps ids to messages."""
+    """Each slide's id is in one of the five lists; `unfinished` ones were cut off by a stop.
+
+    `errors` and `notes` are by slide id. `stages` has seconds, added up over threads.
+    """
 
     extracted: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     empty: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)
     notes: dict[str, list[str]] = field(default_factory=dict)
     unmatched_annotations: list[str] = field(default_factory=list)
     embeddings: int = 0
     seconds: float = 0.0
-    device: str = ""
+    devices: list[str] = field(default_factory=list)
     arithmetic: dict[str, str] = field(default_factory=dict)
+    stages: dict[str, float] = field(default_factory=dict)
+    advice: str | None = None
 
     @property
     def ok(self) -> bool:
         """Whether every slide, and every annotation file that belongs to one, is in the store."""
-        return not self.errors
+        return not (self.errors or self.unfinished)
 
 
 class Tally:
     """Counts a job's work, from any thread. File sizes stand in for slides not yet surveyed."""
 
-    def __init__(
-        self, sizes: Mapping[str, int], scales: int, listener: Callable[[Progress], None] | None
-    ) -> None:
-        self.summary = Summary()
-        self._slides, self._slides_done, self._scales = len(sizes), 0, scales
-        self._unseen = dict(sizes)
-        self._unseen_bytes, self._seen_bytes = sum(sizes.values()), 0
-        self._queued: dict[str, int] = {}
-        self._expected = self._encoded = 0
-        self._listener = listener
-        self._started: float | None = None
-        self._lock = threading.Lock()
+    def __init__(self, scales: int, listener: Callable[[Progress], None] | None = None) -> None:
+        self.outcomes: dict[str, Outcome] = {}
+        self.stopwatch = Stopwatch()
+        self.workers: dict[str, tuple[str, int]] = {}
+        """Each worker's device and encoding threads."""
+        self._scales, self._listener = scales, listener
+        self._open: dict[str, int] = {}  # bytes, of slides that are not surveyed yet
+        self._queued: dict[str, int] = {}  # embeddings to come, of slides that are
+        self._open_bytes = self._seen_bytes = self._expected = self._encoded = 0
+        self._worked = 0.0
+        self._since: float | None = None
+        self._lock = threading.RLock()
+
+    def add(self, sizes: Mapping[str, int]) -> None:
+        """Slides to work on, with their sizes. One that had ended before starts afresh."""
+        with self._lock:
+            for slide, size in sizes.items():
+                self.outcomes.pop(slide, None)
+                self._see(slide)
+                self._open[slide] = size
+                self._open_bytes += size
+
+    def start_clock(self) -> None:
+        self._since = time.monotonic()
+
+    def stop_clock(self) -> None:
+        self._worked, self._since = self._seconds(), None
 
     def expect(self, slide: str, locations: int) -> None:
         with self._lock:
-            self._started = self._started or time.monotonic()
             self._seen_bytes += self._see(slide)
             self._expected += locations * self._scales
             self._queued[slide] = locations * self._scales
@@ -83,41 +107,56 @@ class Tally:
             self._encoded += embeddings
             if slide in self._queued:
                 self._queued[slide] -= embeddings
-            self._tell(None)
+            self.tell()
 
     def finish(self, outcome: Outcome) -> None:
         with self._lock:
             self._see(outcome.slide)
             self._queued.pop(outcome.slide, None)
-            self._slides_done += 1
-            getattr(self.summary, outcome.status).append(outcome.slide)
-            if outcome.status == "extracted":
-                self.summary.embeddings += outcome.rows * self._scales
-            if outcome.error:
-                self.summary.errors[outcome.slide] = outcome.error
-            if outcome.notes:
-                self.summary.notes[outcome.slide] = list(outcome.notes)
-            self._tell(outcome)
+            self.outcomes[outcome.slide] = outcome
+            self.tell(finished=outcome)
 
-    def _see(self, slide: str) -> int:
-        size = self._unseen.pop(slide, 0)
-        self._unseen_bytes -= size
-        return size
-
-    def _tell(self, finished: Outcome | None) -> None:
+    def tell(self, message: str | None = None, finished: Outcome | None = None) -> None:
         if self._listener is None:
             return
-        guessed = self._unseen_bytes * self._expected / max(self._seen_bytes, 1)
-        left = sum(self._queued.values()) + guessed
-        rate = self._encoded / max(time.monotonic() - (self._started or 0), 1e-9)
-        self._listener(
-            Progress(
-                slides_done=self._slides_done,
-                slides=self._slides,
+        with self._lock:
+            guessed = self._open_bytes * self._expected / max(self._seen_bytes, 1)
+            left = sum(self._queued.values()) + guessed
+            rate = self._encoded / max(self._seconds(), 1e-9)
+            now = Progress(
+                slides_done=len(self.outcomes),
+                slides=len(self.outcomes) + len(self._open) + len(self._queued),
                 embeddings=self._encoded,
                 rate=rate,
                 fraction=self._encoded / max(self._encoded + left, 1),
                 seconds_left=left / rate if rate else None,
                 finished=finished,
+                message=message,
             )
-        )
+            self._listener(now)
+
+    def summary(self) -> Summary:
+        result = Summary(unfinished=sorted({*self._open, *self._queued}))
+        for slide, outcome in sorted(self.outcomes.items()):
+            getattr(result, outcome.status).append(slide)
+            result.arithmetic.update(outcome.arithmetic)
+            if outcome.status == "extracted":
+                result.embeddings += outcome.rows * self._scales
+            if outcome.error:
+                result.errors[slide] = outcome.error
+            if outcome.notes:
+                result.notes[slide] = list(outcome.notes)
+        result.devices = sorted(device for device, _ in self.workers.values())
+        result.stages = self.stopwatch.take()
+        streams = sum(streams for _, streams in self.workers.values())
+        gpu = any(device != "cpu" for device in result.devices)
+        result.advice = advice(result.stages, self._seconds(), max(streams, 1), gpu)
+        return result
+
+    def _seconds(self) -> float:
+        return self._worked + (0 if self._since is None else time.monotonic() - self._since)
+
+    def _see(self, slide: str) -> int:
+        size = self._open.pop(slide, 0)
+        self._open_bytes -= size
+        return size

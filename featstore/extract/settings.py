@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import cast
 
-from featstore.errors import SettingsError
+from featstore.errors import FeatureSpaceError, SettingsError
 from featstore.stain.fit import DEFAULT_TARGET, fit_target
-from featstore.store.space import Stains, ordered_scales
+from featstore.store.records import Pretraining
+from featstore.store.space import StainMethod, Stains, ordered_scales, same_target
 
 DEFAULT_ENCODER = "timm/resnet50.tv_in1k"
 SCALES = ("2.5x", "5x", "10x")
@@ -15,7 +16,6 @@ MAX_OVERLAP = 0.9
 
 PathLike = str | os.PathLike[str]
 ScaleChoice = str | float | Iterable[str | float]
-StainMethod = Literal["vahadane", "staintools", "none"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,28 @@ def choose_stain(method: str, target: PathLike | None) -> StainChoice:
         return StainChoice("none", None)
     fitted = fit_target(target, with_glass=method == "staintools") if target else DEFAULT_TARGET
     return StainChoice(cast(StainMethod, method), fitted)
+
+
+def stain_for(
+    method: str | None, target: PathLike | None, trained: Iterable[Pretraining]
+) -> StainChoice:
+    """Self-trained encoders get the stain that they were trained with, and no other."""
+    known = {StainChoice(record.stain, record.stain_target) for record in trained}
+    if not known:
+        return choose_stain(method or "vahadane", target)
+    choice = known.pop()
+    if known:
+        raise FeatureSpaceError(
+            "The encoders were trained with different stain settings, and a store has only one. "
+            "Extract their scales into separate stores."
+        )
+    asked = choose_stain(method or choice.method, target)
+    if asked.method != choice.method or (target and not same_target(asked.target, choice.target)):
+        raise FeatureSpaceError(
+            f"The encoder was trained with --stain {choice.method} and its own target, which this "
+            "run would change. Leave out --stain and --stain-target."
+        )
+    return choice
 
 
 def check_overlap(overlap: float) -> float:

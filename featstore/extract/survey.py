@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
-from featstore.errors import FeatstoreError, SlideError
+from featstore.errors import SlideError
 from featstore.extract.settings import StainChoice
+from featstore.extract.timing import Stopwatch
 from featstore.slides import grid
 from featstore.slides.canvas import Canvas
 from featstore.slides.overview import Overview, overview
@@ -29,15 +31,21 @@ class Survey:
         return self.centers / self.canvas.slide.geometry.mpp
 
 
-def survey(slide: Slide, stride_um: int, stain: StainChoice) -> Survey:
-    seen = overview(slide)
-    canvas = Canvas(slide)
-    centers = grid.locations(seen.mask, slide.size_um, stride_um)
+def survey(
+    slide: Slide, stride_um: int, stain: StainChoice, clock: Stopwatch | None = None
+) -> Survey:
+    clock, canvas = clock or Stopwatch(), Canvas(slide)
+    with clock("reading"):
+        seen = overview(slide)
+        centers = grid.locations(seen.mask, slide.size_um, stride_um)
     if seen.damage and not len(centers):
         raise SlideError("Its image data is corrupt, and the rest shows no tissue. Copy it again.")
     fit = None
     if stain.method == "vahadane" and stain.target and len(centers):
-        fit = fit_slide(tissue_pixels(canvas, seen.mask), stain.target)
+        with clock("reading"):
+            sample = tissue_pixels(canvas, seen.mask)
+        with clock("stain"):
+            fit = fit_slide(sample, stain.target)
     return Survey(canvas, seen, centers, fit)
 
 
@@ -45,8 +53,8 @@ def reason_for(error: Exception) -> str:
     """Why a slide failed, in words that hold no path and no text from the file."""
     if isinstance(error, SlideError):
         return str(error)
-    if isinstance(error, FeatstoreError):
-        return "Its annotation file or its record in the store cannot be used."
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return "There was not enough memory for it. Free some, or use fewer --workers."
     if isinstance(error, OSError) and error.strerror:
         return f"The file cannot be read: {error.strerror}. Check its path and permissions."
     return (

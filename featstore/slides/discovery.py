@@ -4,8 +4,9 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import xxhash
@@ -42,25 +43,38 @@ class SlideSource:
             return [self.path, *(p for p in self.path.parent.iterdir() if p.name in names)]
         return list(self.series) or [self.path]
 
+    @cached_property
+    def size(self) -> int:
+        """In bytes; 0 if the files cannot be read."""
+        try:
+            return sum(path.stat().st_size for path in self.files)
+        except OSError:
+            return 0
+
+    def stamp(self) -> str:
+        """Changes whenever one of the files is written or replaced. Nothing is read."""
+        stats = (path.stat() for path in self.files)
+        marks = sorted((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in stats)
+        return xxhash.xxh3_64_hexdigest(repr(marks).encode())
+
     def fingerprint(self) -> str:
         """Identifies the content, whatever the files are called."""
         return xxhash.xxh3_128_hexdigest("".join(sorted(map(_file_digest, self.files))).encode())
 
 
-def find_slides(paths: Iterable[str | os.PathLike[str]]) -> list[SlideSource]:
+def find_slides(
+    paths: Iterable[str | os.PathLike[str]], *, allow_empty: bool = False
+) -> list[SlideSource]:
     """The slides at `paths`. Folders are searched recursively, and a named file always counts."""
     files: list[Path] = []
     for path in (Path(given).expanduser() for given in paths):
-        if path.is_dir():
-            found = list(_walk(path))
-            if not found:
-                raise FeatstoreError(
-                    f"There are no slides in {path} or below it. "
-                    f"Slides are known by their extension: {' '.join(sorted(SLIDE_EXTENSIONS))}."
-                )
-            files += found
-        else:
-            files.append(path)
+        found = list(_walk(path)) if path.is_dir() else [path]
+        if not (found or allow_empty):
+            raise FeatstoreError(
+                f"There are no slides in {path} or below it. "
+                f"Slides are known by their extension: {' '.join(sorted(SLIDE_EXTENSIONS))}."
+            )
+        files += found
     return sources_of(files)
 
 
@@ -78,20 +92,16 @@ def sources_of(files: Iterable[Path]) -> list[SlideSource]:
     return sources
 
 
-def distinct(sources: Iterable[SlideSource]) -> list[SlideSource]:
-    """Each slide once. Two files with one id are refused, also where only the case differs."""
-    by_id: dict[str, dict[Path, SlideSource]] = defaultdict(dict)
+def distinct(sources: Iterable[SlideSource]) -> tuple[list[SlideSource], dict[str, str]]:
+    """Each slide once; and apart from those, the ids that several files share, with their paths."""
+    by_id: dict[str, list[SlideSource]] = defaultdict(list)
     for source in sources:
         # Some disks fold case and accents' forms, and a store has to survive a copy to them.
-        folded = unicodedata.normalize("NFC", source.id).casefold()
-        by_id[folded].setdefault(source.path.resolve(), source)
-    clashes = [list(group.values()) for group in by_id.values() if len(group) > 1]
-    if clashes:
-        lines = [f"  {g[0].id}: {', '.join(str(s.path) for s in g)}" for g in clashes[:20]]
-        advice = "Rename them, or give each its own id in a --manifest. Nothing was done."
-        heading = f"{len(clashes)} slide id(s) would stand for more than one file:"
-        raise FeatstoreError("\n".join([heading, *lines, advice]))
-    return [source for group in by_id.values() for source in group.values()]
+        same = by_id[unicodedata.normalize("NFC", source.id).casefold()]
+        if not any(other.path.resolve() == source.path.resolve() for other in same):
+            same.append(source)
+    clashes = {g[0].id: ", ".join(str(s.path) for s in g) for g in by_id.values() if len(g) > 1}
+    return [group[0] for group in by_id.values() if len(group) == 1], clashes
 
 
 def _readable(name: str) -> str:
@@ -123,25 +133,28 @@ def _walk(root: Path) -> Iterator[Path]:
 
 def _dicom_slides(folder: Path) -> dict[str, SlideSource]:
     """The slide of each DICOM file in a folder, by the file's name."""
-    import pydicom  # slow to load, and few archives need it
-
     slides = sorted(path for path in folder.iterdir() if _is_slide(path.name))
     by_series = defaultdict(list)
     for path in (path for path in slides if path.suffix.lower() == ".dcm"):
-        try:
-            with path.open("rb") as file:
-                # The series' UID comes early; the per-frame lists after it can be huge.
-                header = pydicom.filereader.read_partial(file, lambda tag, *_: tag > 0x0020000E)
-            by_series[header.SeriesInstanceUID].append(path)
-        except Exception:
-            continue  # it stays a slide of its own, and fails as one
-    found = {}
+        with suppress(Exception):  # a file without a series stays a slide of its own, and fails
+            by_series[_series_of(path, path.stat().st_ctime_ns)].append(path)
+    found: dict[str, SlideSource] = {}
     for files in by_series.values():
         # The files of a series have names such as 0001.dcm, so a folder of its own names it.
         name = folder.resolve().name if 1 < len(files) == len(slides) else slide_id(files[0].name)
         source = SlideSource(_readable(name), files[0], tuple(files))
         found |= {path.name: source for path in files}
     return found
+
+
+@lru_cache(maxsize=200_000)  # a watched folder is searched again and again
+def _series_of(path: Path, changed: int) -> str:
+    import pydicom  # slow to load, and few archives need it
+
+    with path.open("rb") as file:
+        # The series' UID comes early; the per-frame lists after it can be huge.
+        header = pydicom.filereader.read_partial(file, lambda tag, *_: tag > 0x0020000E)
+    return str(header.SeriesInstanceUID)
 
 
 def _file_digest(path: Path) -> str:

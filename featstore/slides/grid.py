@@ -1,6 +1,7 @@
 """Where the locations lie. Pure functions on arrays; positions are whole microns, as x, y."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -30,6 +31,12 @@ def locations(mask: np.ndarray, size_um: tuple[float, float], stride: int) -> np
         kept = xs[tissue >= MIN_TISSUE * side**2]
         found.append(np.column_stack([kept, np.full_like(kept, y)]))
     return np.concatenate(found)
+
+
+def centers_within(box: Box, stride: int) -> Iterator[tuple[int, ...]]:
+    """The grid's points inside a box, tissue or not."""
+    x, y = (side + (PATCH_PX // 2 - side) % stride for side in box[:2])
+    return itertools.product(range(x, box.right, stride), range(y, box.bottom, stride))
 
 
 def footprint(centers: np.ndarray, side_um: int) -> Box:

@@ -12,7 +12,7 @@ from featstore.store.records import StainFit
 from featstore.store.space import Stains
 
 DEFAULT_TARGET = Stains(
-    haematoxylin=(0.4675, 0.7912, 0.3943), eosin=(0.2405, 0.8793, 0.411), strength=(2.1274, 1.147)
+    haematoxylin=(0.4662, 0.7916, 0.3949), eosin=(0.2412, 0.8789, 0.4115), strength=(2.1309, 1.1489)
 )
 """The fit of the reference image of the Kather lab's DeepHistology (MIT licence)."""
 
@@ -20,7 +20,6 @@ MAX_GAIN = 3.0
 """A stain is amplified no more than this, or a trace of it would become a full stain."""
 
 _DICTIONARY_PENALTY = 0.1
-_DICTIONARY_PIXELS = 12_000
 _START = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11]])  # Ruifrok and Johnston's H and E
 _MIN_ANGLE = np.radians(7)
 _MIN_PIXELS = 200
@@ -87,28 +86,37 @@ def _thinned(pixels: np.ndarray, most: int) -> np.ndarray:
     return pixels[np.linspace(0, len(pixels) - 1, min(most, len(pixels))).astype(int)]
 
 
+def _colour_bins(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Near-equal colours pooled: their (3, M) mean densities, and their shares of the pixels."""
+    red, green, blue = pixels.T.astype(np.int32) >> 2
+    bins = red << 12 | green << 6 | blue
+    counts = np.bincount(bins)
+    used = np.flatnonzero(counts)
+    sums = np.array([np.bincount(bins, _DENSITY[channel])[used] for channel in pixels.T])
+    return sums / counts[used], counts[used] / len(pixels)
+
+
 def _learn_vectors(pixels: np.ndarray) -> np.ndarray | None:
     """Sparse non-negative dictionary learning in optical density; `None` if one stain is found.
 
     Concentrations have a closed form, so only the six numbers of the vectors are searched for.
     """
-    density = _DENSITY[_thinned(pixels, _DICTIONARY_PIXELS).T.copy()]
+    density, shares = _colour_bins(pixels)
 
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         lengths = np.linalg.norm(flat.reshape(2, 3), axis=1, keepdims=True)
         vectors = flat.reshape(2, 3) / lengths
         amounts = unmix(density, unmixing(vectors, _DICTIONARY_PENALTY))
         residual = vectors.T @ amounts - density
-        loss = 0.5 * np.square(residual).sum() + _DICTIONARY_PENALTY * amounts.sum()
-        slope = amounts @ residual.T
+        losses = 0.5 * np.square(residual).sum(axis=0) + _DICTIONARY_PENALTY * amounts.sum(axis=0)
+        slope = (amounts * shares) @ residual.T
         slope -= vectors * (slope * vectors).sum(axis=1, keepdims=True)
-        return loss / density.shape[1], (slope / lengths).ravel() / density.shape[1]
+        return (losses * shares).sum(), (slope / lengths).ravel()
 
     # Starting from the pixels' own bluest and reddest hues puts both vectors to use at once.
     hues = density / np.linalg.norm(density, axis=0)
     order = np.argsort(hues.T @ (_START[1] - _START[0]), kind="stable")
-    tenth = len(order) // 10
-    start = np.array([hues[:, order[:tenth]].mean(axis=1), hues[:, order[-tenth:]].mean(axis=1)])
+    start = hues.T[order[np.searchsorted(shares[order].cumsum(), (0.05, 0.95))]]
     found = minimize(
         loss_and_gradient,
         start.ravel(),
@@ -126,6 +134,6 @@ def _learn_vectors(pixels: np.ndarray) -> np.ndarray | None:
 def _with_strength(vectors: np.ndarray, pixels: np.ndarray) -> Stains:
     vectors = vectors.round(4)
     amounts = unmix(_DENSITY[pixels.T], unmixing(vectors, CONCENTRATION_PENALTY))
-    strength = np.percentile(amounts, 99, axis=1) if len(pixels) else np.zeros(2)
+    h, e = np.percentile(amounts, 99, axis=1).round(4) if len(pixels) else np.zeros(2)
     haematoxylin, eosin = vectors.tolist()
-    return Stains(haematoxylin=haematoxylin, eosin=eosin, strength=strength.round(4).tolist())
+    return Stains(haematoxylin=haematoxylin, eosin=eosin, strength=(h, e))

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import xxhash
 import zarr
-from zarr.abc.store import Store as ZarrStore
+from zarr.buffer.cpu import Buffer
 from zarr.codecs import Crc32cCodec, ZstdCodec
 from zarr.storage import MemoryStore
 
 from featstore.errors import DamagedStoreError
+from featstore.store.files import Files
+from featstore.store.layout import METADATA
 from featstore.store.records import ArrayRecord
 
 MAX_CHUNK_ROWS = 1024
@@ -40,17 +42,29 @@ def to_files(values: np.ndarray) -> dict[str, memoryview]:
     return {name: buffer.as_numpy_array().data for name, buffer in files.items()}
 
 
-def read(store: ZarrStore, path: str, record: ArrayRecord) -> np.ndarray:
-    """The array at `path`. Zarr reads a missing chunk as zeros; the checksum catches that."""
+def file_names(record: ArrayRecord) -> list[str]:
+    """The paths of an array's files inside it: the format fixes how it is chunked."""
+    rest = "/0" * (len(record.shape) - 1)
+    chunks = range(math.ceil(record.shape[0] / MAX_CHUNK_ROWS))
+    return [METADATA, *(f"c/{chunk}{rest}" for chunk in chunks)]
+
+
+def read(files: Files, path: str, record: ArrayRecord) -> np.ndarray:
+    """The array at `path`. Zarr alone would read a missing chunk as zeros."""
+    names, parts = file_names(record), {}
+    for name, data in zip(names, files.read_many([f"{path}/{n}" for n in names]), strict=True):
+        if data is None:
+            raise DamagedStoreError(f"{path}/{name} is missing")
+        parts[name] = Buffer.from_bytes(data)
     try:
-        array = zarr.open_array(store, path=path, mode="r", zarr_format=3)
+        array = zarr.open_array(MemoryStore({**parts}, read_only=True), mode="r", zarr_format=3)
         declared = array.shape == record.shape and array.dtype == record.dtype
         chunked = all(c <= n for c, n in zip(array.chunks, array.shape, strict=True))
         values = np.asarray(array[...]) if declared and chunked else None
-    except (MemoryError, PermissionError):
+    except MemoryError:
         raise
     except Exception as error:  # Zarr and its codecs raise many types for bad bytes
-        raise DamagedStoreError(f"{path} is missing, cut short or altered") from error
+        raise DamagedStoreError(f"{path} is cut short or altered") from error
     if values is None or describe(values) != record:
-        raise DamagedStoreError(f"{path} has a missing or altered part")
+        raise DamagedStoreError(f"{path} fails its checksum")
     return values

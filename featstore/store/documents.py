@@ -41,7 +41,7 @@ def decode(data: bytes, kind: type[Record], where: str) -> Record:
         # Before the checksum, which a later format may compute in another way.
         if (version := content.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
             raise StoreError(
-                f"{where} has store format version {version}, and this release reads up to "
+                f"{where} has format version {version}, and this release reads up to "
                 f"version {FORMAT_VERSION}. Upgrade featstore to open it."
             )
         if attributes["checksum"] != digest(content):

@@ -3,41 +3,57 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from zarr.storage import LocalStore
 
 from featstore.errors import StoreError
 
 
 class Folder:
-    """Files under one root, named by paths with forward slashes."""
+    """The `Files` in a folder. Reads join paths as text, which is felt at 10,000 slides."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
-        self.name = str(root)
-        self.zarr = LocalStore(self.root, read_only=True)
+        self.name, self.location = str(root), str(self.root)
 
     def read(self, key: str) -> bytes | None:
         try:
-            return (self.root / key).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
+            with open(f"{self.location}/{key}", "rb", buffering=0) as file:  # noqa: PTH123
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
+        except OSError as error:
+            raise StoreError(
+                f"Cannot read {key} in {self.name}: {error.strerror}. "
+                "Check its permissions and the disk."
+            ) from error
+
+    def read_many(self, keys: Sequence[str]) -> Iterable[bytes | None]:
+        return map(self.read, keys)
 
     def exists(self, key: str) -> bool:
-        return (self.root / key).exists()
+        return os.path.exists(f"{self.location}/{key}")  # noqa: PTH110
 
     def children(self, key: str = "") -> list[str]:
-        """The names directly under `key`, without hidden files such as `.DS_Store`."""
-        folder = self.root / key
-        names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
+        try:
+            names = os.listdir(f"{self.location}/{key}")  # noqa: PTH208
+        except (FileNotFoundError, NotADirectoryError):
+            return []
         return sorted(name for name in names if not name.startswith("."))
 
+    def modified(self, folder: str, names: Sequence[str]) -> list[float | None]:
+        times: list[float | None] = []
+        for name in names:
+            try:
+                times.append(os.stat(f"{self.location}/{folder}/{name}").st_mtime)  # noqa: PTH116
+            except OSError:
+                times.append(None)
+        return times
+
     def write(self, files: Mapping[str, bytes | memoryview]) -> None:
-        """Write files that nothing refers to yet, and wait until they are on the disk."""
         with self._writing():
             for key, data in files.items():
                 _write_synced(self.root / key, data)
@@ -45,12 +61,10 @@ class Folder:
                 _sync_folder(self.root / folder)
 
     def replace(self, key: str, data: bytes) -> None:
-        """Readers see the old file or the new one, never a part."""
         with self._staged(key, data) as staged:
             staged.replace(self.root / key)
 
     def create(self, key: str, data: bytes) -> None:
-        """Like `replace`, but fails if the file exists."""
         path = self.root / key
         with self._staged(key, data) as staged:
             try:
@@ -71,10 +85,9 @@ class Folder:
 
     @contextmanager
     def lock(self, key: str, *, wait: bool, until: str) -> Iterator[bool]:
-        """Yields whether the lock was won. The system frees the lock of a job that died.
+        """The system frees the lock of a job that died.
 
-        The lock guards the making of the file `until`. Once that exists, a second holder could do
-        no harm, and only then is the lock's own file removed.
+        Once `until` exists a second holder could do no harm, and only then is the file removed.
         """
         path = self.root / key
         lock = FileLock(path, thread_local=False)
@@ -92,7 +105,7 @@ class Folder:
 
     @contextmanager
     def _staged(self, key: str, data: bytes) -> Iterator[Path]:
-        staged = (self.root / key).with_name(f".{uuid.uuid4().hex}.partial")
+        staged = (self.root / key).with_name(f".{uuid.uuid4().hex}.partial")  # hidden from listings
         with self._writing():
             try:
                 _write_synced(staged, data)

@@ -73,8 +73,7 @@ def verify(store: StoreLike) -> Verification:
 def _damage(store: Store, record: SlideRecord) -> str | None:
     slide = store[record.id]
     try:
-        for name in record.arrays:
-            slide.array(name)
+        slide.check_arrays()
         _ = slide.outlines
     except DamagedStoreError as error:
         return str(error)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from featstore.store.space import FeatureSpace, Frozen, ScaleName, Stains
+from featstore.store.space import FeatureSpace, Frozen, ScaleName, StainMethod, Stains
 
 FORMAT_VERSION = 1
 
@@ -17,13 +17,27 @@ class ArrayRecord(Frozen):
     checksum: str
 
 
+class Pretraining(Frozen):
+    """What a self-trained encoder says of itself, in its weights file and in its stores."""
+
+    format_version: int = FORMAT_VERSION
+    scale: ScaleName
+    stain: StainMethod
+    stain_target: Stains | None
+    settings: dict[str, Any]
+    fingerprints: list[str]
+    """Of the slides that it was trained on."""
+    patients: list[str] = Field(default_factory=list)
+    """Digests of those slides' patients, where they were known."""
+
+
 class Header(Frozen):
-    """The store's own record. `pretraining` holds what self-trained encoders say of themselves."""
+    """The store's own record."""
 
     format_version: int = FORMAT_VERSION
     space: FeatureSpace
     probe: dict[ScaleName, ArrayRecord] = Field(default_factory=dict)
-    pretraining: dict[ScaleName, dict[str, Any]] = Field(default_factory=dict)
+    pretraining: dict[ScaleName, Pretraining] = Field(default_factory=dict)
 
 
 class Geometry(Frozen):
@@ -61,6 +75,8 @@ class SlideRecord(Frozen):
     id: str
     status: Literal["done", "empty"]
     fingerprint: str
+    stamp: str | None = None
+    """A digest of the files' sizes and times. While it holds, a rerun need not read them."""
     geometry: Geometry
     sampling: Sampling | None = None
     stain: StainFit | None = None

@@ -5,23 +5,23 @@ from numpy.typing import DTypeLike
 
 from featstore.errors import DamagedStoreError, UnknownNameError
 from featstore.store import arrays, documents
-from featstore.store.folder import Folder
+from featstore.store.files import Files
 from featstore.store.layout import METADATA, OUTLINES, slide_key
 from featstore.store.records import Outline, Outlines, SlideRecord
 from featstore.store.space import FeatureSpace, ordered_scales, scale_name
 
 
-def damaged(files: Folder, slide_id: str, cause: object) -> DamagedStoreError:
+def damaged(files: Files, slide_id: str, cause: object) -> DamagedStoreError:
     return DamagedStoreError(
         f"Slide {slide_id} in {files.name} is damaged: {cause}. Copy the store again from its "
-        "source, or delete that slide's folder and extract the slide again."
+        "source, or run `featstore extract --repair` on the slide."
     )
 
 
 class StoredSlide:
     """Reads a slide's arrays on demand, and refuses any that fail their checksum."""
 
-    def __init__(self, files: Folder, space: FeatureSpace, record: SlideRecord) -> None:
+    def __init__(self, files: Files, space: FeatureSpace, record: SlideRecord) -> None:
         self._files = files
         self._key = slide_key(record.id)
         self.space = space
@@ -80,6 +80,17 @@ class StoredSlide:
         # They outlive a repair of their slide, but say nothing of another slide under its id.
         return found.outlines if found.fingerprint == self.record.fingerprint else []
 
+    def looks_untouched(self) -> bool:
+        """Whether all its files are there and older than its record. No array is read."""
+        names = [f"{n}/{f}" for n, a in self.record.arrays.items() for f in arrays.file_names(a)]
+        committed, *written = self._files.modified(f"slides/{self._key}", [METADATA, *names])
+        return committed is not None and all(t is not None and t <= committed for t in written)
+
+    def check_arrays(self) -> None:
+        """Read every array against its checksum."""
+        for name in self.record.arrays:
+            self.array(name)
+
     def array(self, name: str) -> np.ndarray:
         """One of `record.arrays`, as it is stored."""
         try:
@@ -87,6 +98,6 @@ class StoredSlide:
         except KeyError:
             raise damaged(self._files, self.id, f"its record lists no {name} array") from None
         try:
-            return arrays.read(self._files.zarr, f"slides/{self._key}/{name}", record)
+            return arrays.read(self._files, f"slides/{self._key}/{name}", record)
         except DamagedStoreError as error:
             raise damaged(self._files, self.id, error) from error

@@ -12,9 +12,13 @@ from featstore.errors import FeatureSpaceError, SettingsError
 PROBE_COSINE = 0.9995
 """How closely one machine must reproduce another's float32 probe."""
 
+EQUAL_COSINE = 0.996
+"""Two stores are equal when they have the same centres and all rows are this close."""
+
 _TARGET_TOLERANCE = 2e-3  # two machines' fits of one target image differ in the last digits
 
 Rgb = tuple[float, float, float]
+StainMethod = Literal["vahadane", "staintools", "none"]
 ScaleName = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?x$")]
 
 
@@ -56,6 +60,12 @@ class Stains(Frozen):
         return (*self.haematoxylin, *self.eosin, *self.strength)
 
 
+def same_target(a: Stains | None, b: Stains | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return np.allclose(a.numbers(), b.numbers(), rtol=0, atol=_TARGET_TOLERANCE)
+
+
 class ScaleSpace(Frozen):
     """How the vectors of one scale are made. `weights` is a hash of the backbone's tensors."""
 
@@ -80,7 +90,7 @@ class FeatureSpace(Frozen):
     pixel_rule: int | None = None
     input_mean: Rgb | None = None
     input_std: Rgb | None = None
-    stain: Literal["vahadane", "staintools", "none"] | None = None
+    stain: StainMethod | None = None
     stain_target: Stains | None = None
     numbers: Literal["float", "int8"] = "float"
 
@@ -112,10 +122,9 @@ class FeatureSpace(Frozen):
         compare("input deviation", self.input_std, other.input_std)
         compare("stain method", self.stain, other.stain)
         compare("number type", self.numbers, other.numbers)
-        if self.stain_target and other.stain_target:
-            targets = self.stain_target.numbers(), other.stain_target.numbers()
-            if not np.allclose(*targets, rtol=0, atol=_TARGET_TOLERANCE):
-                compare("stain target", *targets)
+        targets = self.stain_target, other.stain_target
+        if all(targets) and not same_target(*targets):
+            compare("stain target", *(target.numbers() for target in targets if target))
         return found
 
     def require_same(

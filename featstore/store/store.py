@@ -1,6 +1,7 @@
 """Opening, creating and adding to a store."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,9 +12,10 @@ from pydantic import ValidationError
 
 from featstore.errors import DamagedStoreError, SettingsError, StoreError, UnknownNameError
 from featstore.store import arrays, documents, vectors
+from featstore.store.files import Files
 from featstore.store.folder import Folder
 from featstore.store.layout import GROUPS, METADATA, OUTLINES, PENDING, key_label, slide_key
-from featstore.store.records import Failure, Header, Outline, Outlines, SlideRecord
+from featstore.store.records import Failure, Header, Outline, Outlines, Pretraining, SlideRecord
 from featstore.store.slide import StoredSlide, damaged
 from featstore.store.space import FeatureSpace, ScaleSpace, ordered_scales, scale_mpp, scale_name
 
@@ -21,12 +23,12 @@ from featstore.store.space import FeatureSpace, ScaleSpace, ordered_scales, scal
 class Store:
     """Slides that share one feature space. Every listing is fresh, so a store may grow in use."""
 
-    def __init__(self, files: Folder) -> None:
+    def __init__(self, files: Files) -> None:
         data = files.read(METADATA)
         if data is None:
             raise StoreError(
                 f"There is no store at {files.name}: "
-                f"{'it has no ' + METADATA if files.exists('') else 'the folder does not exist'}. "
+                f"{'it has no ' + METADATA if files.children() else 'it is empty or missing'}. "
                 "Give the folder that `featstore extract --store` wrote."
             )
         try:
@@ -37,7 +39,7 @@ class Store:
                 "Check the path, or copy the store again from its source."
             ) from error
         self._files = files
-        self._records: dict[str, SlideRecord] = {}  # a committed record never changes
+        self._records: dict[str, SlideRecord] = {}  # only a repair changes a record
 
     def __repr__(self) -> str:
         return f"<Store {self.name!r}: {', '.join(self.scales)}>"
@@ -52,6 +54,11 @@ class Store:
         return self._files.name
 
     @property
+    def location(self) -> str:
+        """The store's absolute path or URL."""
+        return self._files.location
+
+    @property
     def space(self) -> FeatureSpace:
         return self.header.space
 
@@ -64,7 +71,7 @@ class Store:
     def probe(self) -> dict[str, np.ndarray]:
         """Per scale, float32 embeddings of the probe images. Empty for vectors made elsewhere."""
         return {
-            scale: arrays.read(self._files.zarr, f"probe/{scale}", record)
+            scale: arrays.read(self._files, f"probe/{scale}", record)
             for scale, record in self.header.probe.items()
         }
 
@@ -88,6 +95,11 @@ class Store:
             raise UnknownNameError(f"{self.name} has no slide {slide_id!r}; see its `slide_ids`.")
         return StoredSlide(self._files, self.space, record)
 
+    def require_space(self, space: FeatureSpace, whose: str) -> None:
+        """Refuse to take rows of another feature space."""
+        advice = "Use the settings that the store was made with, or write to a new store."
+        self.space.require_same(space, names=(self.name, whose), advice=advice)
+
     def record(self, slide_id: str) -> SlideRecord | None:
         """A slide's record, or `None` if the slide is not finished."""
         return self._record(slide_key(slide_id))
@@ -98,9 +110,13 @@ class Store:
         A damaged record raises, unless `damage` is given to collect the reasons by slide.
         """
         found = []
-        for key in self._files.children("slides"):
+        keys = [key for key in self._files.children("slides") if key != METADATA]
+        unread = [key for key in keys if key not in self._records]
+        data = self._files.read_many([f"slides/{key}/{METADATA}" for key in unread])
+        fetched = dict(zip(unread, data, strict=True))
+        for key in keys:
             try:
-                if key != METADATA and (record := self._record(key)):
+                if record := self._record(key, fetched.get(key)):
                     found.append(record)
             except DamagedStoreError as error:
                 if damage is None:
@@ -161,7 +177,7 @@ class Store:
         if self._files.exists(f"{folder}/{METADATA}"):
             raise StoreError(f"{self.name} already has slide {record.id}. Use another id or store.")
         described = {name: arrays.describe(array) for name, array in values.items()}
-        self._files.write({f"{folder}/{PENDING}": b""})
+        self._files.replace(f"{folder}/{PENDING}", b"")
         for name in set(self._files.children(folder)) - {PENDING}:
             self._files.delete(f"{folder}/{name}")  # what a killed job left
         _write_arrays(self._files, folder, values)
@@ -173,14 +189,16 @@ class Store:
     def discard(self, slide_id: str) -> None:
         """Make a claimed slide absent, so that it can be written again. Its outlines stay."""
         key = slide_key(slide_id)
-        self._files.write({f"slides/{key}/{PENDING}": b""})
+        self._files.replace(f"slides/{key}/{PENDING}", b"")
         self._files.delete(f"slides/{key}/{METADATA}")
-        self._records.pop(key, None)
+        self.forget(slide_id)
 
     def note_failure(self, slide_id: str, reason: str) -> None:
         """Keep the reason for `info`. It must hold no path, since stores are shared."""
-        failure = documents.encode(Failure(id=slide_id, reason=reason))
-        self._files.replace(f"failures/{slide_key(slide_id)}/{METADATA}", failure)
+        key = slide_key(slide_id)
+        if not self._files.exists(f"slides/{key}/{METADATA}"):
+            failure = documents.encode(Failure(id=slide_id, reason=reason))
+            self._files.replace(f"failures/{key}/{METADATA}", failure)
 
     def set_outlines(self, slide_id: str, outlines: Sequence[Outline]) -> None:
         """Replace all outlines of a finished slide."""
@@ -197,12 +215,16 @@ class Store:
         # A second file, so that the loss of the first cannot pass for "never annotated".
         self._files.replace(f"{folder}/{METADATA}", documents.encode())
 
-    def _record(self, key: str) -> SlideRecord | None:
+    def forget(self, slide_id: str) -> None:
+        """Read this slide's record again when it is next asked for."""
+        self._records.pop(slide_key(slide_id), None)
+
+    def _record(self, key: str, data: bytes | None = None) -> SlideRecord | None:
         if key in self._records:
             return self._records[key]
         folder = f"slides/{key}"
         path = f"{folder}/{METADATA}"
-        data = self._files.read(path)
+        data = data or self._files.read(path)
         if data is None:
             # A writer makes the marker first and removes it last, so look in that order.
             if not self._files.children(folder) or self._files.exists(f"{folder}/{PENDING}"):
@@ -223,8 +245,14 @@ StoreLike = Store | str | os.PathLike[str]
 
 
 def open_store(location: StoreLike) -> Store:
-    """Open the store in a folder. A store that is already open is returned as it is."""
-    return location if isinstance(location, Store) else Store(_folder(location))
+    """Open the store in a folder or at an s3:// URL. An open store is returned as it is."""
+    return location if isinstance(location, Store) else Store(_files_at(location))
+
+
+def find_store(location: str | os.PathLike[str]) -> Store | None:
+    """Like `open_store`, but `None` where no store has been made yet."""
+    files = _files_at(location)
+    return Store(files) if files.exists(METADATA) else None
 
 
 def create_store(
@@ -246,27 +274,31 @@ def create_store(
             "A store needs an encoder's name, a patch size and a positive width for one or more "
             f'scales, as in dims={{"10x": 2048}}; got {encoder!r}, {patch_px!r} and {dims!r}.'
         ) from error
-    return ensure_store(location, space, probe={})
+    return ensure_store(location, space, probe={}, pretraining={})
 
 
 def ensure_store(
-    location: str | os.PathLike[str], space: FeatureSpace, probe: Mapping[str, np.ndarray]
+    location: str | os.PathLike[str],
+    space: FeatureSpace,
+    probe: Mapping[str, np.ndarray],
+    pretraining: Mapping[str, Pretraining],
 ) -> Store:
     """The store at `location`, made if it is not there, and refused if its space is another."""
-    files = _folder(location)
+    files = _files_at(location)
     if not files.exists(METADATA):
-        _initialise(files, space, probe)
+        described = {scale: arrays.describe(values) for scale, values in probe.items()}
+        _initialise(files, Header(space=space, probe=described, pretraining={**pretraining}), probe)
     store = Store(files)
-    store.space.require_same(
-        space,
-        names=(store.name, "this run"),
-        advice="Use the settings that the store was made with, or write to a new store.",
-    )
+    store.require_space(space, "this run")
     return store
 
 
-def _initialise(files: Folder, space: FeatureSpace, probe: Mapping[str, np.ndarray]) -> None:
-    foreign = set(files.children()) - set(GROUPS) or set(files.children("slides")) - {METADATA}
+def _initialise(files: Files, header: Header, probe: Mapping[str, np.ndarray]) -> None:
+    top = files.children()
+    foreign = [name for name in top if name not in GROUPS]
+    # A job that is making the store has made `claims` first, and has no slides yet.
+    foreign += [name for name in files.children("slides") if name != METADATA]
+    foreign += [] if "claims" in top else top
     if foreign and not files.exists(METADATA):  # unless another job has just made the store
         raise StoreError(
             f"{files.name} holds other files ({min(foreign)}) and is not a store, or has lost its "
@@ -275,20 +307,26 @@ def _initialise(files: Folder, space: FeatureSpace, probe: Mapping[str, np.ndarr
     with files.lock("claims/.store.lock", wait=True, until=METADATA):
         if files.exists(METADATA):
             return
+        files.delete("probe")  # what a killed job left
         files.write({f"{group}/{METADATA}": documents.encode() for group in GROUPS})
         _write_arrays(files, "probe", probe)
-        described = {scale: arrays.describe(values) for scale, values in probe.items()}
-        files.create(METADATA, documents.encode(Header(space=space, probe=described)))
+        files.create(METADATA, documents.encode(header))
 
 
-def _write_arrays(files: Folder, folder: str, values: Mapping[str, np.ndarray]) -> None:
-    for name, array in values.items():
-        parts = arrays.to_files(array)
-        files.write({f"{folder}/{name}/{part}": data for part, data in parts.items()})
+def _write_arrays(files: Files, folder: str, values: Mapping[str, np.ndarray]) -> None:
+    parts = ((name, arrays.to_files(array)) for name, array in values.items())
+    files.write(
+        {f"{folder}/{name}/{p}": data for name, array in parts for p, data in array.items()}
+    )
 
 
-def _folder(location: str | os.PathLike[str]) -> Folder:
+def _files_at(location: str | os.PathLike[str]) -> Files:
+    if str(location).startswith("s3://"):
+        from featstore.store.bucket import Bucket
+
+        return Bucket(str(location))
     path = Path(location).expanduser()
-    if "://" in str(location) or path.is_file():
-        raise StoreError(f"{location} is not a folder. Copy or unpack the store into a folder.")
+    # pathlib turns s3://bucket into s3:/bucket, which must not become a local folder.
+    if re.match(r"\w\w+:/", str(location)) or path.is_file():
+        raise StoreError(f"{location} is neither a folder nor an s3:// URL. Give one of those.")
     return Folder(path)

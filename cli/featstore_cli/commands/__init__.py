@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from featstore.errors import FeatstoreError, SettingsError
-from featstore_cli.commands import annotate, extraction, heads, stores
+from featstore_cli.commands import annotate, checkup, demo, extraction, heads, stores
 
 
 class _Commands(click.Group):
@@ -38,3 +38,5 @@ main.add_command(extraction.preview)
 main.add_command(annotate.annotate)
 main.add_command(heads.train)
 main.add_command(heads.score)
+main.add_command(demo.demo)
+main.add_command(checkup.benchmark)

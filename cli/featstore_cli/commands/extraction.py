@@ -1,12 +1,20 @@
 """`extract` and `preview`."""
 
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from featstore.errors import FeatstoreError, SettingsError
 from featstore_cli.commands.output import count, duration, json_option, print_json, say
+
+if TYPE_CHECKING:
+    from featstore.extract import Summary
 
 _SLIDE_OPTIONS = [
     click.argument("slides", nargs=-1, type=click.Path(), metavar="SLIDE_OR_DIR..."),
@@ -60,7 +68,9 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 @click.command()
-@click.option("--store", required=True, help="The store to make or add to.")
+@click.option(
+    "--store", required=True, metavar="STORE", help="The folder or s3:// URL to make or add to."
+)
 @slide_options
 @click.option("--scales", metavar="LIST", help="Magnifications to embed.  [default: 2.5,5,10]")
 @click.option(
@@ -78,14 +88,76 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     type=click.Choice(["auto", "float32"]),
     help="auto is the fastest arithmetic that keeps cosine 0.999 with float32.  [default: auto]",
 )
+@click.option(
+    "--workers",
+    type=int,
+    metavar="N",
+    help="Run in N worker processes.  [default: one per GPU if there are several, else none]",
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@click.option("--watch", is_flag=True, help="Keep running, and extract slides as they arrive.")
+@click.option(
+    "--settle",
+    type=float,
+    metavar="SECONDS",
+    help="How long a watched file must stand still before it is read.  [default: 10]",
+)
+@click.option(
+    "--repair", is_flag=True, help="Check all finished slides' checksums, and redo damaged ones."
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="json writes one object a line to stderr.  [default: text]",
+)
 @json_option
-def extract(as_json: bool, **options: Any) -> None:
+def extract(as_json: bool, log_format: str, **options: Any) -> None:
     """Embed the tissue of slides into a store. A rerun skips finished slides."""
-    import featstore.extract
-    from featstore_cli.commands.progress import extraction_progress
+    with _stop_on_signal() as stop:
+        import featstore.extract
+        from featstore_cli.commands.progress import ExtractionLog, JsonLog, progress_bar
 
-    with extraction_progress() as progress:
-        summary = featstore.extract.extract(**given(options), progress=progress)
+        run = partial(featstore.extract.extract, **given(options), stop=stop)
+        if log_format == "json":
+            try:
+                summary = run(progress=JsonLog())
+            except (FeatstoreError, OSError) as error:
+                JsonLog.write("error", message=str(error))
+                raise SystemExit(2 if isinstance(error, SettingsError) else 1) from error
+            JsonLog.write("summary", **asdict(summary))
+        else:
+            with progress_bar() as bar:
+                summary = run(progress=ExtractionLog(bar))
+            _say_summary(summary, options["store"])
+    if as_json:
+        print_json(asdict(summary))
+    if not summary.ok:
+        raise SystemExit(1)
+
+
+@contextmanager
+def _stop_on_signal() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM asks the job to stop. A second one ends the process."""
+    stop = threading.Event()
+
+    def ask(*_: object) -> None:
+        for number in before:
+            signal.signal(number, signal.SIG_DFL)
+        # The main thread may be inside `stop.wait`, holding the lock that `set` needs.
+        threading.Thread(target=stop.set).start()
+
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    for number in before:
+        signal.signal(number, ask)
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _say_summary(summary: "Summary", store: str) -> None:
     for path in summary.unmatched_annotations:
         say(f"{path} matches no slide, and was not used.")
     say(
@@ -93,17 +165,16 @@ def extract(as_json: bool, **options: Any) -> None:
         f"{len(summary.empty)} empty, {len(summary.failed)} failed in {duration(summary.seconds)}."
     )
     if summary.embeddings:
-        arithmetic = " and ".join(sorted(set(summary.arithmetic.values())))
-        say(
-            f"{count(summary.embeddings, 'embedding')} written to {options['store']}, "
-            f"{summary.embeddings / summary.seconds:,.0f}/s ({summary.device}, {arithmetic})."
-        )
+        how = ", ".join(dict.fromkeys([*summary.devices, *summary.arithmetic.values()]))
+        rate = summary.embeddings / summary.seconds
+        say(f"{count(summary.embeddings, 'embedding')} written to {store}, {rate:,.0f}/s ({how}).")
+        total = sum(summary.stages.values())
+        shares = ", ".join(f"{name} {spent / total:.0%}" for name, spent in summary.stages.items())
+        say(f"Time: {shares}. {summary.advice or ''}".rstrip())
+    if summary.unfinished:
+        say(f"Stopped with {count(len(summary.unfinished), 'slide')} to do. Run again to go on.")
     if summary.errors:
         say(f"See the errors above for: {', '.join(sorted(summary.errors))}.")
-    if as_json:
-        print_json(asdict(summary))
-    if not summary.ok:
-        raise SystemExit(1)
 
 
 @click.command()

@@ -1,14 +1,17 @@
 """A live bar on a terminal, and plain lines in a log."""
 
+import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 import rich.console
 import rich.progress
 
-from featstore_cli.commands.output import count, duration
+from featstore_cli.commands.output import count, duration, say
 
 if TYPE_CHECKING:
     from featstore.extract.progress import Outcome, Progress
@@ -48,19 +51,43 @@ def progress_bar() -> Iterator[Bar]:
         yield Bar(bar)
 
 
-@contextmanager
-def extraction_progress() -> Iterator[Callable[["Progress"], None]]:
-    with progress_bar() as bar:
+class ExtractionLog:
+    """Listens to an extraction, and shows it on a bar."""
 
-        def listen(now: "Progress") -> None:
-            text = f"{now.slides_done}/{now.slides} slides"
-            if now.seconds_left is not None:
-                text += f", {now.rate:,.0f} embeddings/s, {duration(now.seconds_left)} left"
-            if now.finished and (line := _describe(now.finished)):
-                bar.say(line if now.finished.error else f"{line} [{text}]")
-            bar.show(now.fraction, text)
+    def __init__(self, bar: Bar, *, each_slide: bool = True) -> None:
+        self._bar, self._each_slide = bar, each_slide
 
-        yield listen
+    def __call__(self, now: "Progress") -> None:
+        text = f"{now.slides_done}/{now.slides} slides"
+        if now.seconds_left is not None:
+            text += f", {now.rate:,.0f} embeddings/s, {duration(now.seconds_left)} left"
+        if now.message:
+            self._bar.say(now.message)
+        if self._each_slide and now.finished and (line := _describe(now.finished)):
+            self._bar.say(line if now.finished.error else f"{line} [{text}]")
+        self._bar.show(now.fraction, text)
+
+
+class JsonLog:
+    """Listens to an extraction, and writes one JSON object a line to stderr."""
+
+    def __init__(self) -> None:
+        self._logged = time.monotonic()
+
+    def __call__(self, now: "Progress") -> None:
+        if now.message:
+            self.write("message", message=now.message)
+        if now.finished:
+            self.write("slide", **asdict(now.finished))
+        if time.monotonic() - self._logged > _LOG_SECONDS:
+            self._logged = time.monotonic()
+            counts = {k: v for k, v in asdict(now).items() if k not in ("finished", "message")}
+            self.write("progress", **counts)
+
+    @staticmethod
+    def write(event: str, **fields: object) -> None:
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        say(json.dumps({"time": now, "event": event, **fields}))
 
 
 def _describe(outcome: "Outcome") -> str | None:

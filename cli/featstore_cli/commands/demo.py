@@ -1,0 +1,22 @@
+"""`demo`."""
+
+import click
+
+from featstore_cli.commands.output import count, say
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", default="featstore-demo")
+def demo(folder: str) -> None:
+    """Extract, train and score on a synthetic cohort, in DIR (featstore-demo)."""
+    from featstore_cli.commands.progress import ExtractionLog, progress_bar
+    from featstore_cli.workflows.demo import demo
+
+    with progress_bar() as bar:
+        result = demo(folder, log=bar.say, progress=ExtractionLog(bar, each_slide=False))
+    auc = result.trained.auc["ensemble"]
+    say(
+        f"Ensemble AUC on synthetic data: {auc['slide']:.2f} by slide, {auc['patch']:.2f} by patch."
+    )
+    say(f"Scores of {count(result.scored.slides, 'new slide')}: {result.scored.out}")
+    say(f"Report: {result.trained.report}")

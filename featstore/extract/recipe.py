@@ -1,0 +1,62 @@
+"""Encoders and stain together: all that decides what a patch's embedding is."""
+
+from dataclasses import dataclass
+
+from featstore.encoders.resnet import INPUT_MEAN, INPUT_STD, WIDTH
+from featstore.encoders.weights import Encoder, EncoderChoice, load_encoders
+from featstore.extract import settings
+from featstore.extract.settings import PathLike, ScaleChoice, StainChoice
+from featstore.slides.canvas import PIXEL_RULE
+from featstore.slides.grid import PATCH_PX
+from featstore.store import FeatureSpace
+from featstore.store.records import Pretraining
+from featstore.store.space import ScaleSpace, scale_mpp
+
+
+@dataclass(frozen=True)
+class Recipe:
+    encoders: dict[str, Encoder]
+    stain: StainChoice
+    precision: str = "auto"
+
+    @property
+    def scales(self) -> list[str]:
+        return list(self.encoders)
+
+    @property
+    def pretraining(self) -> dict[str, Pretraining]:
+        return _pretraining(self.encoders)
+
+    @property
+    def space(self) -> FeatureSpace:
+        scales = {
+            scale: ScaleSpace(
+                mpp=scale_mpp(scale), patch_px=PATCH_PX, dim=WIDTH, encoder=e.name, weights=e.digest
+            )
+            for scale, e in self.encoders.items()
+        }
+        return FeatureSpace(
+            scales=scales,
+            pixel_rule=PIXEL_RULE,
+            input_mean=INPUT_MEAN,
+            input_std=INPUT_STD,
+            stain=self.stain.method,
+            stain_target=self.stain.target,
+        )
+
+
+def choose_recipe(
+    scales: ScaleChoice = settings.SCALES,
+    encoder: EncoderChoice = settings.DEFAULT_ENCODER,
+    stain: str | None = None,
+    stain_target: PathLike | None = None,
+    precision: str = "auto",
+) -> Recipe:
+    settings.require_one_of("precision", precision, ("auto", "float32"))
+    encoders = load_encoders(encoder, settings.choose_scales(scales))
+    trained = _pretraining(encoders).values()
+    return Recipe(encoders, settings.stain_for(stain, stain_target, trained), precision)
+
+
+def _pretraining(encoders: dict[str, Encoder]) -> dict[str, Pretraining]:
+    return {scale: e.pretraining for scale, e in encoders.items() if e.pretraining}

@@ -1,0 +1,52 @@
+import time
+
+import numpy as np
+import pytest
+
+import featstore
+from featstore.errors import StoreError
+from featstore.store.lease import Lease
+from tests.store.test_store import add, make
+
+
+def test_a_store_on_s3_gives_back_what_was_added(s3):
+    store = make(s3.url)
+    added = {slide: add(store, slide, rows=1500) for slide in ("a", "a.1", "é ü/%")}
+    again = featstore.open_store(s3.url + "/")
+    assert again.slide_ids == sorted(added)
+    for slide, features in added.items():
+        np.testing.assert_array_equal(again[slide].features(5), features["5x"].astype(np.float16))
+        assert again[slide].looks_untouched()
+    with pytest.raises(StoreError, match="already has"):
+        add(store, "a")
+    s3.client.delete_object(Bucket=s3.bucket, Key="cohort.zarr/slides/a/10x/c/1/0")
+    assert list(featstore.verify(s3.url).damaged) == ["a"]
+
+
+def test_a_missing_bucket_or_store_is_named(s3):
+    with pytest.raises(StoreError, match=f"no store at {s3.url}"):
+        featstore.open_store(s3.url)
+    with pytest.raises(StoreError, match="s3://no-such-bucket/x"):
+        make("s3://no-such-bucket/x")
+
+
+def test_a_live_job_keeps_its_claim_beyond_a_term(s3):
+    holder, other = make(s3.url), make(s3.url)
+    with holder.claim("a"):
+        deadline = time.monotonic() + 4.5
+        while time.monotonic() < deadline:
+            with other.claim("a", wait=False) as won:
+                assert not won
+            time.sleep(0.3)
+    with other.claim("a", wait=False) as won:
+        assert won
+
+
+def test_a_job_that_wakes_after_losing_its_claim_harms_nothing(s3, monkeypatch):
+    sleeper, other = make(s3.url), make(s3.url)
+    monkeypatch.setattr(Lease, "_keep", lambda self: None)
+    with sleeper.claim("a"):
+        features = add(other, "a")
+        with pytest.raises(StoreError, match="another took over"):
+            sleeper.discard("a")
+    np.testing.assert_array_equal(other["a"].features(5), features["5x"].astype(np.float16))

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+from featstore.slides.grid import locations, stride_um
+from featstore.slides.overview import overview
+from featstore.slides.reader import ArrayReader
+from featstore.slides.slide import Slide
+from featstore.slides.tissue import find_tissue
+from featstore.store import Geometry
+from tests import synthetic
+
+MPP = 4  # the scenes here are 4 mm square
+GLASSES = [(255, 255, 255), (243, 243, 243), (200, 200, 200), (240, 222, 236), (238, 233, 208)]
+
+
+def mask_of(rgb):
+    return overview(Slide(ArrayReader(rgb), Geometry(mpp=(MPP, MPP)))).mask
+
+
+def centers_of(rgb):
+    return locations(mask_of(rgb), (rgb.shape[1] * MPP, rgb.shape[0] * MPP), 224)
+
+
+def under(glass, rgb):
+    noise = np.random.default_rng(0).normal(0, 1.5, rgb.shape)
+    return (rgb * (np.array(glass) / 255) + noise).clip(0, 255).round().astype(np.uint8)
+
+
+@pytest.mark.parametrize("glass", GLASSES)
+def test_a_pale_section_beside_a_dark_one_is_found_and_the_glass_is_not(glass):
+    scene = synthetic.glass(1000, 1000, (255, 255, 255))
+    scene[100:500, 100:400] = synthetic.tissue(400, 300, strength=(1.8, 2), grain=2)
+    scene[100:500, 600:900] = synthetic.tissue(400, 300, strength=(0.12, 0.12), grain=2)
+    mask = mask_of(under(glass, scene))
+    assert mask[25:125, 25:100].mean() > 0.99
+    assert mask[25:125, 150:225].mean() > 0.99
+    assert not mask[130:].any()
+    assert not mask[:, 104:146].any()
+
+
+@pytest.mark.parametrize("diameter_um", [500, 1000])
+@pytest.mark.parametrize("at_um", [896, 1008, 1060])
+def test_a_small_core_gets_locations_wherever_it_lies(diameter_um, at_um):
+    y, x = np.mgrid[:600, :600] * MPP
+    core = np.hypot(x - at_um, y - at_um) < diameter_um / 2
+    scene = np.where(core[..., None], synthetic.tissue(600, 600, grain=2), np.uint8(244))
+    centers = centers_of(scene)
+    assert len(centers) >= 3
+    assert np.hypot(*(centers - at_um).T).max() < diameter_um / 2 + 60
+
+
+def test_tissue_that_fills_the_frame_is_all_found():
+    assert mask_of(synthetic.tissue(500, 500, grain=2)).all()
+
+
+@pytest.mark.parametrize("opacity", [1, 0.75])
+@pytest.mark.parametrize(
+    "ink", [(20, 50, 170), (25, 25, 190), (70, 130, 200), (20, 130, 70), (10, 10, 10), (60, 60, 70)]
+)
+def test_pen_and_a_coverslip_edge_are_not_tissue(ink, opacity):
+    scene = synthetic.glass(1000, 1000)
+    scene[400:600, 400:600] = synthetic.tissue(200, 200, grain=2)
+    marked = Image.fromarray(scene)
+    ImageDraw.Draw(marked).ellipse((130, 130, 870, 870), outline=ink, width=120)
+    ImageDraw.Draw(marked).line((40, 0, 55, 1000), fill=(120, 118, 122), width=25)
+    blended = Image.blend(Image.fromarray(scene), marked, opacity)
+    centers = centers_of(under((255, 255, 255), np.asarray(blended))) / MPP
+    assert len(centers) >= 9
+    assert ((centers > 385) & (centers < 615)).all()
+
+
+@pytest.mark.parametrize("glass", GLASSES)
+def test_blank_glass_has_no_tissue(glass):
+    assert not mask_of(under(glass, synthetic.glass(500, 500, (255, 255, 255)))).any()
+
+
+def test_blocks_leave_no_seams():
+    rng = np.random.default_rng(0)
+    islands = synthetic.clouds(rng, 700, 700, 9)[..., None] > 0.7
+    scene = np.where(islands, synthetic.tissue(700, 700, grain=1), np.uint8(255))
+    whole, moved = find_tissue(scene), find_tissue(scene[300:, 300:])
+    np.testing.assert_array_equal(whole[320:, 320:], moved[20:, 20:])
+
+
+def test_real_pen_marks_are_left_out_and_the_tissue_around_them_is_kept(samples):
+    green = find_tissue(np.array(Image.open(samples / "stain/tcga-green-pen.png").convert("RGB")))
+    assert green[200:300, 310:380].mean() < 0.02
+    assert green[:, 520:].mean() > 0.97
+    blue = find_tissue(np.array(Image.open(samples / "stain/wsi-blue-pen.png").convert("RGB")))
+    assert blue[:, 150:].mean() < 0.01
+    assert blue[20:60, 70:100].mean() > 0.9
+
+
+def test_the_grid_starts_at_the_corner_and_stays_on_multiples_of_four_microns():
+    mask = np.ones((28, 42), bool)
+    assert locations(mask, (672, 448), 224).tolist() == [
+        [x, y] for y in (112, 336) for x in (112, 336, 560)
+    ]
+    assert [stride_um(overlap) for overlap in (0, 0.1, 0.5, 0.9)] == [224, 200, 112, 24]
