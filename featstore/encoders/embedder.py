@@ -21,6 +21,8 @@ MIN_COSINE = 0.999
 CHECKED_PATCHES = 8
 """Per scale and job."""
 
+_CLEAR_PASS = 0.9995  # after a narrower one, the next slide is checked too
+
 _GPU_BATCH_STEP = 32  # cuDNN plans anew for each batch size, so few sizes are used
 
 
@@ -79,14 +81,17 @@ class Embedder:
 
     def check(self, patches: Mapping[str, Tensor]) -> None:
         """Give up, for each scale, the types that stray from float32 on these real patches."""
-        for scale, expected in self.exactly(patches).items():
+        self._checked += min(map(len, patches.values()))
+        doubtful = {scale: part for scale, part in patches.items() if len(self._types[scale]) > 1}
+        for scale, expected in self.exactly(doubtful).items():
             types = self._types[scale]
             while len(types) > 1:
                 got = np.concatenate(list(self._map(scale, types[0], patches[scale])))
-                if lowest_cosine(got, expected) >= MIN_COSINE:
+                if (cosine := lowest_cosine(got, expected)) >= MIN_COSINE:
+                    if cosine < _CLEAR_PASS:
+                        self._checked = 0
                     break
                 types.pop(0)
-        self._checked += min(map(len, patches.values()))
         if not self.unchecked():
             used = {(e.digest, self._types[scale][0]) for scale, e in self._encoders.items()}
             self._backbones = {key: b for key, b in self._backbones.items() if key in used}

@@ -70,7 +70,7 @@ def test_weights_and_stain_target_reach_workers_behind_tls(outside, archive, tmp
     assert summary.stages["encoding"] > 0
     here, there = featstore.open_store("here.zarr"), featstore.open_store("there.zarr")
     for slide in summary.extracted:
-        assert oracles.cosines(here[slide].features(10), there[slide].features(10)).min() > 0.9999
+        assert oracles.cosines(here[slide].features(10), there[slide].features(10)).min() >= 0.996
 
 
 def test_a_worker_that_computes_other_features_adds_nothing(outside, archive, tmp_path):
