@@ -10,9 +10,6 @@ import numpy as np
 from featstore.store import StoredSlide
 from featstore_heads.rows import RowReader, widen
 
-SCATTER_ROWS = 32_768
-"""The most rows of a cohort that are used to estimate how rows vary within a slide."""
-
 _SCATTER_BLOCK = 4096
 _HELD_BLOCK = 4096
 
@@ -47,6 +44,14 @@ def fair_share(sizes: Sequence[int] | np.ndarray, total: int) -> int:
     shares = left // np.arange(len(ordered), 0, -1)
     short = shares < ordered
     return max(1, int(shares[short.argmax()])) if short.any() else int(ordered[-1])
+
+
+def scatter_share(sizes: Sequence[int]) -> int:
+    """How many rows each bag gives to the estimate of how rows vary within a slide.
+
+    More than a sixteenth of a large cohort's rows would cost more than reading them all.
+    """
+    return fair_share(sizes, int(np.clip(sum(sizes) // 16, 24_576, 65_536)))
 
 
 def spread_out(size: int, most: int) -> np.ndarray:
@@ -89,7 +94,7 @@ class Part:
 def mean_row(rows: np.ndarray) -> np.ndarray:
     """The (D,) float32 mean of (N, D) float16 rows."""
     pieces = (widen(rows[start : start + 64]) for start in range(0, len(rows), 64))
-    return sum(piece.sum(axis=0) for piece in pieces) / np.float32(len(rows))
+    return np.sum([piece.sum(axis=0) for piece in pieces], axis=0) / np.float32(len(rows))
 
 
 class Bags:

@@ -10,7 +10,7 @@ import safetensors.numpy
 from featstore.errors import FeatstoreError
 from featstore.store.regions import TISSUE
 from featstore.store.space import Frozen
-from featstore_heads.bags import SCATTER_ROWS, Bag, Bags, Part, fair_share, mean_row
+from featstore_heads.bags import Bag, Bags, Part, mean_row, scatter_share
 from featstore_heads.folds import Fold, parts_of
 from featstore_heads.model import (
     PROGRESS,
@@ -85,7 +85,7 @@ def _splitter(
     bags: Sequence[list[Bag]], folds: Sequence[Fold], reader: RowReader, classes: int
 ) -> Callable[[Fold], tuple[Bags, Bags]]:
     """Gives a fold's training and validation bags, made of parts that all `folds` share."""
-    share = fair_share([len(bag.rows) for own in bags for bag in own], SCATTER_ROWS)
+    share = scatter_share([len(bag.rows) for own in bags for bag in own])
     parts = {
         members[0]: Part(own, reader, share)
         for members in parts_of(folds)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +88,6 @@ def _leak(subjects: Sequence[Subject], folds: Sequence[Fold], split_by: SplitBy)
     for fold in folds:
         for groups, mask in ((tested, fold.test), (validated, fold.validation)):
             if len(parted := np.intersect1d(groups[mask], groups[~mask])):
-                slides = some(subjects[index].id for index in np.flatnonzero(groups == parted[0]))
+                slides = some(s.id for s in compress(subjects, groups == parted[0]))
                 return f"they part slides of one {split_by} ({slides})"
     return None

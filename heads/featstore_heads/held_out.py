@@ -40,7 +40,9 @@ class HeldOut:
     def verdicts(self, rule: str) -> Verdicts:
         """A fold's decision comes from the validation predictions of all slides but its own."""
         subjects = self.study.subjects
-        pairs = [(fold, at) for fold in self.folds for at in np.flatnonzero(fold.validation)]
+        pairs = [
+            (fold, at) for fold in self.folds for at in np.flatnonzero(fold.validation).tolist()
+        ]
         slides = np.array([at for _, at in pairs])
         labels = np.array([subjects[at].label for at in slides])
         pooled = np.stack([self._outcome(fold, at, rule).pooled[ENSEMBLE] for fold, at in pairs])
@@ -51,7 +53,7 @@ class HeldOut:
         tested = [
             [
                 Case(subjects[at], self._outcome(fold, at, rule), by_fold[fold.name])
-                for at in np.flatnonzero(fold.test)
+                for at in np.flatnonzero(fold.test).tolist()
             ]
             for fold in self.folds
         ]
@@ -60,7 +62,7 @@ class HeldOut:
     def slide_means(self) -> dict[str, np.ndarray]:
         """Per scale, the (N, D) mean vectors of the subjects."""
         first = [fold for fold in self.folds if fold.repeat == 1]
-        tests = [(fold.name, at) for fold in first for at in np.flatnonzero(fold.test)]
+        tests = [(fold.name, at) for fold in first for at in np.flatnonzero(fold.test).tolist()]
         return {
             scale: np.stack([self.fits[scale, name].mean(at) for name, at in tests])
             for scale in self.study.scales
@@ -84,7 +86,7 @@ class HeldOut:
             }
         detector, dice = [], []
         for fold in self.folds:
-            for at in np.flatnonzero(fold.test):
+            for at in np.flatnonzero(fold.test).tolist():
                 if (subject := self.study.subjects[at]).has_all_tissue:
                     inside = self._inside(fold, at)
                     truth = np.isin(np.arange(len(inside)), subject.rows)

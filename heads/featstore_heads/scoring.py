@@ -142,7 +142,8 @@ def score(
         saved, trained.head if trained else head, trained.unsaved if trained else {}
     )
     acquaintance = Acquaintance(saved.roster.slides, slides, patients)
-    clock, rows, kept = Clock(len(wanted), "slides", log), [], {}
+    rows: list[tables.Row] = []
+    clock, kept = Clock(len(wanted), "slides", log), {}
     with ExitStack() as files:
         location_table = files.enter_context(tables.whole_file(paths[1])) if locations else None
         for name, positions in wanted.items():
@@ -174,7 +175,14 @@ def score(
         log(cohort.summary())
         validation = _validate(manifest, rule, cohort, slides, kept, report, log)
     return ScoreResult(
-        paths[0], manifest.positive, rule, rows, refused, empty, validation, validation and report
+        paths[0],
+        manifest.positive,
+        rule,
+        rows,
+        refused,
+        empty,
+        validation,
+        report if validation else None,
     )
 
 

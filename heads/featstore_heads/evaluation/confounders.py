@@ -50,7 +50,7 @@ def _resolutions(subjects: Sequence[Subject]) -> dict[str, str]:
     """Resolutions that lie within 2% of the next count as one."""
     mpp = {subject.id: math.prod(subject.slide.record.geometry.mpp) ** 0.5 for subject in subjects}
     values = np.unique(list(mpp.values()))
-    names = {}
+    names: dict[float, str] = {}
     for run in np.split(values, np.flatnonzero(values[1:] > 1.02 * values[:-1]) + 1):
         ends = dict.fromkeys(f"{value:.3g}" for value in (run[0], run[-1]))
         names |= dict.fromkeys(run.tolist(), f"{'–'.join(ends)} µm/px")

@@ -130,7 +130,7 @@ def summarise(tested: Tested, seed: int) -> Summary:
     cases = [case for own in tested for case in own]
     columns = list(cases[0].outcome.pooled)
     several = len({case.subject.person for case in cases}) < len({c.subject.id for c in cases})
-    measured = {}
+    measured: dict[tuple[str, str], list[tuple[Estimate, np.ndarray]]] = {}
     for column in columns:
         for level in LEVELS:
             both = [metrics.roc_area, metrics.precision_area]

@@ -18,9 +18,9 @@ _HEADS = {
     "paper": "The published three-layer MLP, trained with SGD (batch 256, momentum 0.9, learning "
     "rate 0.001, 20 warm-up steps, cosine annealing) on every row, without class weights. The "
     "validation fold's patch AUC picks the epoch.",
-    "attention": "Gated attention pooling on standardised features, trained with AdamW on slides "
-    "in which classes and patients are equally likely. The validation fold's slide AUC picks the "
-    "stopping point.",
+    "attention": "Gated attention pooling on standardised features. It starts as the linear head, "
+    "and is trained with AdamW on slides in which classes and patients are equally likely. The "
+    "validation fold's slide AUC picks the stopping point.",
 }
 _STAINS = {
     "vahadane": "Vahadane, fitted once per slide",

@@ -1,6 +1,5 @@
 """Gated attention pooling over a slide's rows (Ilse, Tomczak and Welling, 2018)."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,6 @@ from torch.nn.functional import cross_entropy
 from featstore_heads.bags import Bags
 from featstore_heads.trainers import networks
 from featstore_heads.trainers.interface import Fit, Job, Prediction, Predictor, Tensors
-from featstore_heads.trainers.linear import Spread
 from featstore_heads.trainers.networks import Selection, Weights, layer, standardised
 
 _BAGS_PER_STEP = 8
@@ -39,7 +37,7 @@ def bag_logits(weights: Weights, pieces: Sequence[Tensor], sizes: list[int]) -> 
 
 @dataclass(frozen=True)
 class Attention:
-    """Trains on class-balanced slides, with a fresh sample of `bag_rows` rows each time.
+    """Starts as the linear head, then trains on balanced slides, `bag_rows` fresh rows of each.
 
     Predictions pool all of a slide's rows. An epoch is `epoch_steps` batches of eight slides.
     """
@@ -61,17 +59,16 @@ class Attention:
             "output": (self.width, train.classes),
         }
         weights = networks.new_layers(sizes, job.seed)
-        for values in weights.values():
-            values.requires_grad_()
-        spread = Spread(train)
-        weights["center"] = torch.from_numpy(spread.center)
-        weights["deviation"] = torch.from_numpy(spread.deviation()).float()
+        weights["attention.weight"].zero_()  # every row counts alike at first
+        networks.start_as_linear(weights, ["hidden"], train, validation, job)
 
         numbers = validation.spread(_VALIDATION_ROWS)
         rows, starts = validation.take(numbers), range(0, len(numbers), 2048)
         pieces = [standardised(rows[start : start + 2048], weights) for start in starts]
         counts = np.bincount(validation.owners(numbers)).tolist()
-        selection = Selection(validation.labels, lambda w: bag_logits(w, pieces, counts))
+        selection = Selection(
+            validation.labels, lambda w: bag_logits(w, pieces, counts), networks.doubt(validation)
+        )
         networks.descend(
             weights,
             self._losses(weights, train, np.random.default_rng(job.seed)),
@@ -86,7 +83,7 @@ class Attention:
         return Fit(networks.to_tensors(selection.best), curve)
 
     def _losses(self, weights: Weights, train: Bags, rng: np.random.Generator) -> Iterator[Tensor]:
-        for _ in itertools.count():
+        while True:
             chosen = rng.choice(len(train), _BAGS_PER_STEP, p=train.weights)
             numbers = [train.draw_from(bag, self.bag_rows, rng) for bag in chosen]
             rows = standardised(train.take(np.concatenate(numbers)), weights)

@@ -23,6 +23,7 @@ from featstore_heads.trainers.interface import (
 RIDGES = 10.0 ** np.arange(3, -2.1, -0.5)
 """Strongest first, in units of one standardised feature's variance."""
 
+_USUAL_RIDGE = 0.3
 _KRYLOV_STEPS = 96
 # The separation that sets the logits' scale is kept in this range: a head that validates badly
 # still ranks its rows, and one that validates perfectly does not round to 0 and 1.
@@ -39,14 +40,14 @@ class Spread:
         members = np.eye(bags.classes, dtype=np.float32)[bags.labels].T
         self.class_means = (members * weights * bags.classes) @ means
         self.center = self.class_means.mean(axis=0)
-        self._between = (means - self.class_means[bags.labels]) * np.sqrt(weights)[:, None]
+        self.between = (means - self.class_means[bags.labels]) * np.sqrt(weights)[:, None]
         self._scatters = [moment.scatter for moment in moments]
         self._count = sum(moment.count for moment in moments)
 
     def deviation(self) -> np.ndarray:
         """(D,) standard deviation over all classes, with a floor for features that barely vary."""
         variance = sum(scatter.diagonal() for scatter in self._scatters) / self._count
-        variance = variance + (self._between**2).sum(axis=0) + self.class_means.var(axis=0)
+        variance = variance + (self.between**2).sum(axis=0) + self.class_means.var(axis=0)
         varying = variance[variance > 0]
         return np.sqrt(variance + (1e-3 * np.median(varying) if len(varying) else 1))
 
@@ -56,7 +57,7 @@ class Spread:
         scatter = first + rest[0] if rest else first
         for other in rest[1:]:
             scatter += other
-        return lambda v: scatter @ v / self._count + self._between.T @ (self._between @ v)
+        return lambda v: scatter @ v / self._count + self.between.T @ (self.between @ v)
 
 
 def ridge_path(times: Callable[[np.ndarray], np.ndarray], target: np.ndarray) -> np.ndarray:
@@ -94,9 +95,13 @@ class Linear:
         # The offsets sum to zero, so the first class needs no solve of its own.
         weights = np.stack([-np.sum(paths, axis=0), *paths], axis=1) / deviation  # (L, K, D)
 
-        gaps, widths = _separation(weights, Spread(validation))
-        separations = (gaps / widths).mean(axis=1)
-        best = int(separations.argmax())
+        gaps, widths, slide_widths = _separation(weights, validation)
+        # Patches and slides count alike, each in standard errors of its own separation.
+        patch_widths = widths * np.median(slide_widths / widths)
+        leads = (gaps / patch_widths + gaps / slide_widths).mean(axis=1) / 2
+        merits = leads / (2 * np.linalg.norm(validation.weights))
+        # A few validation slides can favour any strength by chance, so the far ones must earn it.
+        best = int((merits - np.log10(RIDGES / _USUAL_RIDGE) ** 2 / 8).argmax())
         gap = np.clip(gaps[best] / widths[best], *_SEPARATION) * widths[best]
         weight = weights[best] * (classes - 1) / classes * gap.sum() / (widths[best] ** 2).sum()
         return Fit(
@@ -107,9 +112,9 @@ class Linear:
             },
             Curve(
                 "Ridge strength (log10)",
-                "Validation separation (SD)",
+                "Validation separation (z)",
                 np.log10(RIDGES).tolist(),
-                separations.tolist(),
+                merits.tolist(),
                 best,
             ),
         )
@@ -121,13 +126,15 @@ class Linear:
         return lambda rows: Prediction(softmax(np.stack([rows @ w for w in weight]).T + bias))
 
 
-def _separation(weights: np.ndarray, held_out: Spread) -> tuple[np.ndarray, np.ndarray]:
-    """For each of (L, K) directions: its class's lead over the others, and the rows' deviation."""
+def _separation(weights: np.ndarray, validation: Bags) -> tuple[np.ndarray, ...]:
+    """Per (L, K) direction: its class's lead, and the deviation of rows and of slides' means."""
     ridges, classes, dim = weights.shape
+    held_out, flat = Spread(validation), weights.reshape(-1, dim).T
     offsets = held_out.class_means - held_out.center
     gaps = (weights * offsets).sum(axis=2, dtype=np.float64) * classes / (classes - 1)
-    flat = weights.reshape(-1, dim).T
-    variances = (flat * held_out.covariance_times()(flat)).sum(axis=0, dtype=np.float64)
+    rows = (flat * held_out.covariance_times()(flat)).sum(axis=0, dtype=np.float64)
     # Rows that are all alike have no deviation, and then any lead is a perfect one.
-    floor = 1e-6 * gaps**2 + 1e-30
-    return gaps, np.sqrt(np.maximum(variances.reshape(ridges, classes), floor))
+    rows = np.maximum(rows.reshape(ridges, classes), 1e-6 * gaps**2 + 1e-30)
+    slides = ((held_out.between @ flat) ** 2).sum(axis=0).reshape(ridges, classes)
+    # A handful of slides may seem not to vary at all.
+    return gaps, np.sqrt(rows), np.sqrt(slides + rows / len(validation) ** 2)

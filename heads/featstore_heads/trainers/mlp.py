@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from featstore.errors import SettingsError
 from featstore_heads.bags import Bags
 from featstore_heads.trainers import networks
 from featstore_heads.trainers.interface import Fit, Job, Prediction, Predictor, Tensors
-from featstore_heads.trainers.linear import Linear, Spread
 from featstore_heads.trainers.networks import Selection, Weights, layer, standardised
 
 BATCH = 256
 _VALIDATION_ROWS = 4096
+_MARGIN = 0.5  # patches tell more than slides do
 
 
 def new_network(dim: int, width: int, classes: int, seed: int) -> dict[str, Tensor]:
@@ -31,12 +30,14 @@ def logits(weights: Weights, rows: Tensor) -> Tensor:
     return layer(weights, "output", hidden.float())  # bfloat16 logits would tie
 
 
-def patch_selection(validation: Bags, scaling: Weights) -> Selection:
+def patch_selection(validation: Bags, scaling: Weights, margin: float) -> Selection:
     """Judges weights by the patch AUC of a fixed sample of the validation fold."""
     numbers = validation.spread(_VALIDATION_ROWS)
     pieces = standardised(validation.take(numbers), scaling).split(1024)
     labels = validation.labels[validation.owners(numbers)]
-    return Selection(labels, lambda weights: torch.cat([logits(weights, p) for p in pieces]))
+    return Selection(
+        labels, lambda weights: torch.cat([logits(weights, p) for p in pieces]), margin
+    )
 
 
 def load_network(tensors: Tensors) -> Predictor:
@@ -60,21 +61,15 @@ class Mlp:
     name = "mlp"
 
     def fit(self, train: Bags, validation: Bags, job: Job) -> Fit:
-        if self.width < 2 * train.classes:
-            raise SettingsError(f"An MLP for {train.classes} classes needs a greater width.")
         weights = new_network(train.dim, self.width, train.classes, job.seed)
-        linear = Linear().fit(train, validation, job).tensors
-        _start_as(weights, linear, Spread(train).deviation())
-        for name, values in weights.items():
-            values.requires_grad_("." in name)
-
+        networks.start_as_linear(weights, ["hidden1", "hidden2"], train, validation, job)
         steps = int(np.clip(train.sizes.sum() // BATCH, 2, self.epoch_steps))
         numbers = train.draw(self.epochs * steps * BATCH, np.random.default_rng(job.seed))
         losses = (
             cross_entropy(logits(weights, standardised(rows, weights)), torch.from_numpy(labels))
             for rows, labels in train.batches(numbers, BATCH)
         )
-        selection = patch_selection(validation, weights)
+        selection = patch_selection(validation, weights, _MARGIN * networks.doubt(validation))
         networks.descend(
             weights,
             losses,
@@ -90,18 +85,3 @@ class Mlp:
 
     def load(self, tensors: Tensors) -> Predictor:
         return load_network(tensors)
-
-
-def _start_as(weights: dict[str, Tensor], linear: Tensors, deviation: np.ndarray) -> None:
-    """Make the network compute the linear head's logits, as `relu(x) - relu(-x)` per class."""
-    weights["center"] = torch.from_numpy(linear["center"])
-    weights["deviation"] = torch.from_numpy(deviation).float()
-    slope = torch.from_numpy(linear["weight"]) * weights["deviation"]
-    classes = len(slope)
-    carriers = slice(2 * classes)
-    weights["hidden1.weight"][carriers] = torch.cat([slope, -slope])
-    weights["hidden2.weight"][carriers] = torch.eye(2 * classes, len(weights["hidden1.bias"]))
-    weights["hidden1.bias"][carriers] = weights["hidden2.bias"][carriers] = 0
-    weights["output.weight"].zero_()
-    weights["output.weight"][:, carriers] = torch.cat([torch.eye(classes), -torch.eye(classes)], 1)
-    weights["output.bias"] = torch.tensor(linear["bias"])

@@ -1,14 +1,17 @@
 """What the torch heads share: arithmetic, layers, and the choice of a stopping point."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.errors import SettingsError
+from featstore_heads.bags import Bags
 from featstore_heads.evaluation.metrics import auc
 from featstore_heads.trainers.interface import Curve, Job, Tensors
+from featstore_heads.trainers.linear import Linear, Spread
 
 Weights = Mapping[str, Tensor]
 
@@ -45,6 +48,33 @@ def standardised(rows: np.ndarray, weights: Weights) -> Tensor:
     return centred.div_(weights["deviation"]).to(fast_dtype())
 
 
+def start_as_linear(
+    weights: dict[str, Tensor], hidden: Sequence[str], train: Bags, validation: Bags, job: Job
+) -> None:
+    """Make a network compute the linear head's logits, as `relu(x) - relu(-x)` per class.
+
+    From a random start, a network learns a small cohort by heart before it finds a weak signal.
+    """
+    classes, width = weights["output.weight"].shape
+    if width < 2 * classes:
+        raise SettingsError(f"A network for {classes} classes needs a width of {2 * classes}.")
+    for values in weights.values():
+        values.requires_grad_()
+    linear = {k: torch.tensor(v) for k, v in Linear().fit(train, validation, job).tensors.items()}
+    weights["center"] = linear["center"]
+    weights["deviation"] = torch.tensor(Spread(train).deviation(), dtype=torch.float32)
+    slope, carriers = linear["weight"] * weights["deviation"], slice(2 * classes)
+    with torch.no_grad():
+        for name in hidden:
+            passing = torch.cat([slope, -slope]) if name == hidden[0] else torch.eye(width)
+            weights[f"{name}.weight"][carriers] = passing[carriers]
+            weights[f"{name}.bias"][carriers] = 0
+        weights["output.weight"].zero_()
+        weights["output.weight"][:, carriers] = torch.eye(classes).repeat(1, 2)
+        weights["output.weight"][:, classes : 2 * classes] *= -1
+        weights["output.bias"].copy_(linear["bias"])
+
+
 def _is_large(name: str) -> bool:
     return name.startswith("hidden") and name.endswith("weight")
 
@@ -64,10 +94,22 @@ def from_tensors(tensors: Tensors) -> dict[str, Tensor]:
     }
 
 
-class Selection:
-    """Keeps the weights with the best validation AUC. The balanced loss settles near ties."""
+def doubt(validation: Bags) -> float:
+    """Roughly the standard error of the fold's slide AUC."""
+    return 0.3 * float(np.linalg.norm(validation.weights))
 
-    def __init__(self, labels: np.ndarray, logits: Callable[[Weights], Tensor]) -> None:
+
+class Selection:
+    """Keeps the weights with the best validation AUC. The balanced loss settles near ties.
+
+    Later weights must beat the first ones by `margin`, so that luck alone seldom replaces them.
+    """
+
+    def __init__(
+        self, labels: np.ndarray, logits: Callable[[Weights], Tensor], margin: float
+    ) -> None:
+        self._margin = margin
+        self._to_beat = -math.inf
         self._labels = labels
         self._logits = logits
         self._points: list[tuple[float, float, float]] = []
@@ -87,8 +129,10 @@ class Selection:
         loss = np.mean([-logs[self._labels == k, k].mean() for k in range(logs.shape[1])])
         merit = area - 0.01 * min(float(loss), 1.0)
         self.stale = 0 if merit > self._merit + _CLEAR_GAIN else self.stale + 1
-        if merit > self._merit:
-            self._merit, self._chosen = merit, len(self._points)
+        self._merit = max(merit, self._merit)
+        if merit > self._to_beat:
+            self._to_beat = merit + (0 if self._points else self._margin)
+            self._chosen = len(self._points)
             for name, values in weights.items():
                 self.best.setdefault(name, torch.empty_like(values)).copy_(values)
         self._points.append((x, area, training_loss))

@@ -44,7 +44,7 @@ class MomentumSgd:
 
     def step(self, rows: Tensor, labels: Tensor, rate: float) -> float:
         """Learn from one batch, and return its loss."""
-        inputs = []
+        inputs: list[Tensor] = []
         for weight, bias in zip(self._fast, self._biases, strict=True):
             inputs.append((rows.relu_() if inputs else rows).to(weight.dtype))
             rows = torch.addmm(bias.to(weight.dtype), inputs[-1], weight.T)
@@ -82,7 +82,7 @@ class PaperMlp:
     def fit(self, train: Bags, validation: Bags, job: Job) -> Fit:
         weights = new_network(train.dim, self.width, train.classes, job.seed)
         optimiser = MomentumSgd(weights, networks.fast_dtype())
-        selection = patch_selection(validation, weights)
+        selection = patch_selection(validation, weights, margin=0)
         rng, count = np.random.default_rng(job.seed), int(train.sizes.sum())
         step, steps = 0, self.epochs * math.ceil(count / BATCH)
         for epoch in range(1, self.epochs + 1):
