@@ -25,6 +25,10 @@ class FeatureSpaceError(StoreError):
     """Two sets of features were not computed the same way."""
 
 
+class ModelError(FeatstoreError):
+    """A model cannot be read, or written where it was asked for."""
+
+
 class UnknownNameError(StoreError, KeyError):
     """The store has no such slide or scale."""
 

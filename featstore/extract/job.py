@@ -23,7 +23,7 @@ from featstore.extract.watch import Arrivals, Watch
 from featstore.slides.discovery import SlideSource
 from featstore.slides.grid import stride_um
 from featstore.store import Store
-from featstore.store.store import ensure_store, find_store
+from featstore.store.creation import ensure_store, find_store
 
 if TYPE_CHECKING:
     from distributed import Client

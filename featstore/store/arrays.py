@@ -1,14 +1,18 @@
-"""Arrays as Zarr files, and back again under their checksum."""
+"""Arrays as Zarr files, and back again under their checksum.
 
+Zarr writes them. Reading takes only the one encoding that the format allows, because Zarr would run
+whichever codecs a received file names, allocate whatever it declares, and fill gaps with zeros.
+"""
+
+import json
 import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import xxhash
-import zarr
-from zarr.buffer.cpu import Buffer
-from zarr.codecs import Crc32cCodec, ZstdCodec
-from zarr.storage import MemoryStore
 
 from featstore.errors import DamagedStoreError
 from featstore.store.files import Files
@@ -16,6 +20,13 @@ from featstore.store.layout import METADATA
 from featstore.store.records import ArrayRecord
 
 MAX_CHUNK_ROWS = 1024
+
+_CRC_BYTES = 4
+_CRC_RESIDUE = 0x48674BC7  # the CRC-32C of any bytes that end with their own
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
+_CRC = {"name": "crc32c"}
+_OPTIONAL = {"attributes": {}, "storage_transformers": [], "dimension_names": None}
 
 
 def describe(values: np.ndarray) -> ArrayRecord:
@@ -25,21 +36,31 @@ def describe(values: np.ndarray) -> ArrayRecord:
     )
 
 
-def to_files(values: np.ndarray) -> dict[str, memoryview]:
-    """The files of a Zarr array that holds `values`, by their path inside it."""
-    # Even chunks, since Zarr pads a short last one to full size.
-    rows = math.ceil(len(values) / math.ceil(len(values) / MAX_CHUNK_ROWS))
-    # Embeddings barely compress, and are read far more often than pictures.
-    packing = [ZstdCodec(level=1)] if values.dtype == np.uint8 else []
-    files: dict[str, Any] = {}
-    zarr.create_array(
-        MemoryStore(files),
-        data=values,
-        chunks=(rows, *values.shape[1:]),
-        compressors=[*packing, Crc32cCodec()],
-        config={"write_empty_chunks": True},
-    )
-    return {name: buffer.as_numpy_array().data for name, buffer in files.items()}
+def chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Even chunks, since Zarr pads a short last one to full size."""
+    return math.ceil(shape[0] / math.ceil(shape[0] / MAX_CHUNK_ROWS)), *shape[1:]
+
+
+def to_files(values: Mapping[str, np.ndarray]) -> dict[str, memoryview]:
+    """The files of a Zarr array for each of `values`, by their path in the group."""
+    import zarr  # slow to load, and readers do without
+    from zarr.storage import MemoryStore
+
+    files = {}
+    for name, array in values.items():
+        # Embeddings barely compress, and are read far more often than pictures.
+        codecs: Any = [_ZSTD, _CRC] if array.dtype == np.uint8 else [_CRC]
+        made: dict[str, Any] = {}
+        zarr.create_array(
+            MemoryStore(made),
+            data=array,
+            chunks=chunk_shape(array.shape),
+            compressors=codecs,
+            zarr_format=3,
+            config={"write_empty_chunks": True},
+        )
+        files |= {f"{name}/{path}": part.as_numpy_array().data for path, part in made.items()}
+    return files
 
 
 def file_names(record: ArrayRecord) -> list[str]:
@@ -50,21 +71,65 @@ def file_names(record: ArrayRecord) -> list[str]:
 
 
 def read(files: Files, path: str, record: ArrayRecord) -> np.ndarray:
-    """The array at `path`. Zarr alone would read a missing chunk as zeros."""
-    names, parts = file_names(record), {}
+    """The array at `path`. Nothing is allocated for rows that its files do not hold."""
+    return np.concatenate([rows for _, _, rows in _walk(files, path, record) if rows is not None])
+
+
+def checked_files(files: Files, path: str, record: ArrayRecord) -> Iterator[tuple[str, bytes]]:
+    """The array's files as they are stored. The check of the whole comes after the last one."""
+    return ((name, data) for name, data, _ in _walk(files, path, record))
+
+
+def _walk(
+    files: Files, path: str, record: ArrayRecord
+) -> Iterator[tuple[str, bytes, np.ndarray | None]]:
+    names, left, checksum = file_names(record), record.shape[0], xxhash.xxh3_128()
     for name, data in zip(names, files.read_many([f"{path}/{n}" for n in names]), strict=True):
         if data is None:
             raise DamagedStoreError(f"{path}/{name} is missing")
-        parts[name] = Buffer.from_bytes(data)
-    try:
-        array = zarr.open_array(MemoryStore({**parts}, read_only=True), mode="r", zarr_format=3)
-        declared = array.shape == record.shape and array.dtype == record.dtype
-        chunked = all(c <= n for c, n in zip(array.chunks, array.shape, strict=True))
-        values = np.asarray(array[...]) if declared and chunked else None
-    except MemoryError:
-        raise
-    except Exception as error:  # Zarr and its codecs raise many types for bad bytes
-        raise DamagedStoreError(f"{path} is cut short or altered") from error
-    if values is None or describe(values) != record:
+        if name == METADATA:
+            if not _describes(data, record):
+                raise DamagedStoreError(f"{path}/{name} does not describe the recorded array")
+            yield name, data, None
+            continue
+        if (rows := _decode(data, record)) is None:
+            raise DamagedStoreError(f"{path}/{name} is cut short or altered")
+        rows, left = rows[:left], left - len(rows)
+        checksum.update(rows.data)
+        yield name, data, rows
+    if checksum.hexdigest() != record.checksum:
         raise DamagedStoreError(f"{path} fails its checksum")
-    return values
+
+
+def _describes(data: bytes, record: ArrayRecord) -> bool:
+    grid = {"chunk_shape": list(chunk_shape(record.shape))}
+    fixed = _OPTIONAL | {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(record.shape),
+        "data_type": record.dtype,
+        "chunk_grid": {"name": "regular", "configuration": grid},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": 0,
+    }
+    chains = [[_BYTES, _CRC]]
+    if record.dtype == "uint8":  # single bytes need no byte order
+        chains = [[first, _ZSTD, _CRC] for first in (_BYTES, {"name": "bytes"})]
+    with suppress(ValueError, TypeError, RecursionError):
+        found = _OPTIONAL | json.loads(data)
+        return found.pop("codecs", None) in chains and found == fixed
+    return False
+
+
+def _decode(data: bytes, record: ArrayRecord) -> np.ndarray | None:
+    """One whole chunk, or `None` if the bytes are not one."""
+    if google_crc32c.value(data) != _CRC_RESIDUE:
+        return None
+    shape, body = chunk_shape(record.shape), memoryview(data)[:-_CRC_BYTES]
+    with suppress(ValueError, RuntimeError):
+        if record.dtype != "uint8":
+            return np.frombuffer(body, np.dtype(record.dtype).newbyteorder("<")).reshape(shape)
+        from numcodecs import Zstd
+
+        return Zstd().decode(body, out=np.zeros(shape, np.uint8))  # it cannot grow past `out`
+    return None

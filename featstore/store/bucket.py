@@ -38,6 +38,9 @@ class Bucket:
         self._leases: dict[str, Lease] = {}  # by the folder that each guards
         self._sightings: Sightings = {}
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Bucket, (self.location,)
+
     def read(self, key: str) -> bytes | None:
         with self._requesting():
             try:

@@ -12,11 +12,16 @@ from featstore.store.records import FORMAT_VERSION, Outline
 
 Record = TypeVar("Record", bound=BaseModel)
 
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
 
 def digest(value: Any) -> str:
     """A checksum of a JSON value that does not depend on spacing or on the order of keys."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
-    return xxhash.xxh3_128_hexdigest(text.encode())
+    return checksum(_CANONICAL.encode(value).encode())
 
 
 def outlines_digest(outlines: Sequence[Outline]) -> str:
@@ -36,7 +41,8 @@ def encode(record: BaseModel | None = None) -> bytes:
 def decode(data: bytes, kind: type[Record], where: str) -> Record:
     """The record in a `zarr.json`. `where` names the file in errors."""
     try:
-        attributes = json.loads(data)["attributes"]
+        group = json.loads(data)
+        attributes = group["attributes"]
         content = attributes["featstore"]
         # Before the checksum, which a later format may compute in another way.
         if (version := content.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
@@ -44,7 +50,8 @@ def decode(data: bytes, kind: type[Record], where: str) -> Record:
                 f"{where} has format version {version}, and this release reads up to "
                 f"version {FORMAT_VERSION}. Upgrade featstore to open it."
             )
-        if attributes["checksum"] != digest(content):
+        is_group = group["zarr_format"] == 3 and group["node_type"] == "group"
+        if not is_group or attributes["checksum"] != digest(content):
             raise DamagedStoreError(f"{where} fails its checksum")
         return kind.model_validate(content)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

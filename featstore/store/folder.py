@@ -1,5 +1,6 @@
 """A store's files on a disk: durable writes, a create that never overwrites, and locks."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -9,20 +10,30 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from featstore.errors import StoreError
+from featstore.errors import DamagedStoreError, StoreError
+
+_PLAIN_FILE = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)  # a pipe would block
 
 
 class Folder:
-    """The `Files` in a folder. Reads join paths as text, which is felt at 10,000 slides."""
+    """The `Files` in a folder. Reads join paths as text, which is felt at 10,000 slides.
+
+    A received folder may hold links. None is followed out of it, to read, to write or to delete.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
         self.name, self.location = str(root), str(self.root)
+        self._inside = {""}  # folders that are known not to lead out
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Folder, (self.root,)
 
     def read(self, key: str) -> bytes | None:
+        self._require_inside(key.rpartition("/")[0])
         try:
-            with open(f"{self.location}/{key}", "rb", buffering=0) as file:  # noqa: PTH123
-                return file.read()
+            with open(f"{self.location}/{key}", "rb", buffering=0, opener=self._open) as file:
+                return file.read() or b""
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
         except OSError as error:
@@ -38,11 +49,15 @@ class Folder:
         return os.path.exists(f"{self.location}/{key}")  # noqa: PTH110
 
     def children(self, key: str = "") -> list[str]:
+        self._require_inside(key)
         try:
-            names = os.listdir(f"{self.location}/{key}")  # noqa: PTH208
+            with os.scandir(f"{self.location}/{key}") as listing:
+                entries = [entry for entry in listing if not entry.name.startswith(".")]
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted(name for name in names if not name.startswith("."))
+        prefix = key and f"{key}/"
+        self._inside.update(prefix + e.name for e in entries if e.is_dir(follow_symlinks=False))
+        return sorted(entry.name for entry in entries)
 
     def modified(self, folder: str, names: Sequence[str]) -> list[float | None]:
         times: list[float | None] = []
@@ -56,7 +71,7 @@ class Folder:
     def write(self, files: Mapping[str, bytes | memoryview]) -> None:
         with self._writing():
             for key, data in files.items():
-                _write_synced(self.root / key, data)
+                _write_synced(self._path(key), data)
             for folder in {parent for key in files for parent in Path(key).parents}:
                 _sync_folder(self.root / folder)
 
@@ -76,9 +91,9 @@ class Folder:
                 staged.rename(path)
 
     def delete(self, key: str) -> None:
-        path = self.root / key
+        path = self._path(key)
         with self._writing():
-            if path.is_dir():
+            if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
@@ -89,7 +104,8 @@ class Folder:
 
         Once `until` exists a second holder could do no harm, and only then is the file removed.
         """
-        path = self.root / key
+        path = self._path(key)
+        self._refuse_link(key)
         lock = FileLock(path, thread_local=False)
         with self._writing():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -103,9 +119,37 @@ class Folder:
                 with suppress(OSError):
                     path.unlink()
 
+    def _path(self, key: str) -> Path:
+        self._require_inside(key.rpartition("/")[0])
+        return self.root / key
+
+    def _require_inside(self, folder: str) -> None:
+        if folder not in self._inside:
+            self._require_inside(folder.rpartition("/")[0])
+            self._refuse_link(folder)
+            self._inside.add(folder)
+
+    def _refuse_link(self, key: str) -> None:
+        path = f"{self.location}/{key}"
+        linked = os.path.islink(path)  # noqa: PTH114
+        if linked and not Path(os.path.realpath(path)).is_relative_to(self.root.resolve()):
+            raise DamagedStoreError(
+                f"{key} in {self.name} is a link that leads out of it. "
+                "If you made the link, put a copy of its target in its place"
+            )
+
+    def _open(self, path: str, flags: int) -> int:
+        try:
+            return os.open(path, flags | _PLAIN_FILE)
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
+        self._refuse_link(path.removeprefix(f"{self.location}/"))
+        return os.open(os.path.realpath(path), flags | _PLAIN_FILE)
+
     @contextmanager
     def _staged(self, key: str, data: bytes) -> Iterator[Path]:
-        staged = (self.root / key).with_name(f".{uuid.uuid4().hex}.partial")  # hidden from listings
+        staged = self._path(key).with_name(f".{uuid.uuid4().hex}.partial")  # hidden from listings
         with self._writing():
             try:
                 _write_synced(staged, data)
@@ -128,7 +172,9 @@ class Folder:
 
 def _write_synced(path: Path, data: bytes | memoryview) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
+    with open(
+        path, "wb", opener=lambda name, flags: os.open(name, flags | _PLAIN_FILE, 0o666)
+    ) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())

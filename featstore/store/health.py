@@ -1,9 +1,11 @@
 """What a store holds, and whether it is whole."""
 
 import os
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from featstore.errors import DamagedStoreError
+from featstore.errors import DamagedStoreError, ModelError
+from featstore.store.models import ModelFiles, open_store_or_model
 from featstore.store.records import SlideRecord
 from featstore.store.space import FeatureSpace, Frozen
 from featstore.store.store import Store, StoreLike, open_store
@@ -21,6 +23,8 @@ class StoreInfo(Frozen):
     empty: list[str]
     failed: dict[str, str]
     damaged: dict[str, str]
+    origins: dict[str, int]
+    """How many slides came from each origin, where one is recorded."""
 
 
 class Verification(Frozen):
@@ -48,19 +52,22 @@ def info(store: StoreLike) -> StoreInfo:
         empty=[record.id for record in records if not record.rows],
         failed=store.failures(),
         damaged=damaged,
+        origins=Counter(record.origin for record in records if record.origin and record.rows),
     )
 
 
 def verify(store: StoreLike) -> Verification:
-    """Read everything in a store against its checksums, and name each damaged slide."""
-    opened = open_store(store).reopened()
+    """Read all of a store or model against its checksums, and name each damaged slide."""
+    opened = open_store_or_model(store.reopened() if isinstance(store, Store) else store)
+    problems = _damaged_attachments(opened)
+    if isinstance(opened, ModelFiles):
+        return Verification(ok=not problems, checked=0, damaged={}, problems=problems)
     damaged: dict[str, str] = {}
     records = opened.records(damaged)
     checked = len(records) + len(damaged)
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         reasons = pool.map(lambda record: _damage(opened, record), records)
         damaged |= {r.id: reason for r, reason in zip(records, reasons, strict=True) if reason}
-    problems = []
     try:
         _ = opened.probe
     except DamagedStoreError as error:
@@ -70,9 +77,19 @@ def verify(store: StoreLike) -> Verification:
     )
 
 
+def _damaged_attachments(owner: Store | ModelFiles) -> list[str]:
+    problems = []
+    for name in owner.attachments:
+        try:
+            owner.read(name)
+        except (DamagedStoreError, ModelError) as error:
+            problems.append(str(error))
+    return problems
+
+
 def _damage(store: Store, record: SlideRecord) -> str | None:
-    slide = store[record.id]
     try:
+        slide = store[record.id]
         slide.check_arrays()
         _ = slide.outlines
     except DamagedStoreError as error:

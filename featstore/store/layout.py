@@ -11,6 +11,8 @@ METADATA = "zarr.json"
 GROUPS = ("slides", "outlines", "failures", "claims", "probe")
 PENDING = "pending"
 OUTLINES = "outlines.json"
+LABELS = "labels.csv"
+MANIFEST = "model.json"  # what a model has where a store has its header
 
 _MAX_KEY = 200  # file systems stop at 255 bytes, and a lock adds a suffix
 
@@ -24,6 +26,11 @@ def slide_key(slide_id: str) -> str:
     if len(key) > _MAX_KEY:
         key = f"{key[: _MAX_KEY - 33]}~{xxhash.xxh3_128_hexdigest(key.encode())}"
     return key
+
+
+def encoder_file(scale: str) -> str:
+    """Where a packed store or model keeps a scale's weights."""
+    return f"encoders/{scale}.safetensors"
 
 
 def key_label(key: str) -> str:

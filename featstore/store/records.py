@@ -1,18 +1,34 @@
 """What a store says about itself and about each slide."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+)
 
 from featstore.store.space import FeatureSpace, Frozen, ScaleName, StainMethod, Stains
 
 FORMAT_VERSION = 1
+MAX_ROWS = 2**24
+
+FileName = Annotated[str, Field(pattern=r"^([a-z]+/)?[A-Za-z0-9][A-Za-z0-9._-]*$")]
+_Ring = Annotated[list[tuple[float, float]], Field(min_length=4)]
+_Polygon = Annotated[list[_Ring], Field(min_length=1)]
+_COORDINATES: dict[str, TypeAdapter] = {
+    "Polygon": TypeAdapter(_Polygon, config={"allow_inf_nan": False}),
+    "MultiPolygon": TypeAdapter(list[_Polygon], config={"allow_inf_nan": False}),
+}
 
 
 class ArrayRecord(Frozen):
     """An array's shape and type, and a checksum of its values."""
 
-    shape: tuple[NonNegativeInt, ...]
+    shape: tuple[Annotated[int, Field(gt=0, le=MAX_ROWS)], ...] = Field(min_length=2, max_length=3)
     dtype: Literal["float16", "float32", "float64", "uint8"]
     checksum: str
 
@@ -30,6 +46,20 @@ class Pretraining(Frozen):
     patients: list[str] = Field(default_factory=list)
     """Digests of those slides' patients, where they were known."""
 
+    def anonymous(self) -> "Pretraining":
+        """Without any trace of single slides or patients, to be sent elsewhere."""
+        settings = {name: value for name, value in self.settings.items() if name != "slides"}
+        return self.model_copy(update={"settings": settings, "fingerprints": [], "patients": []})
+
+
+class Pack(Frozen):
+    """What `pack` put in, so that the loss of a whole folder on the way is noticed."""
+
+    slides: list[str]
+    outlined: list[str]
+    files: dict[FileName, str] = Field(default_factory=dict)
+    """The checksums of the label table and the encoders, where they were added."""
+
 
 class Header(Frozen):
     """The store's own record."""
@@ -38,6 +68,7 @@ class Header(Frozen):
     space: FeatureSpace
     probe: dict[ScaleName, ArrayRecord] = Field(default_factory=dict)
     pretraining: dict[ScaleName, Pretraining] = Field(default_factory=dict)
+    pack: Pack | None = None
 
 
 class Geometry(Frozen):
@@ -86,7 +117,10 @@ class SlideRecord(Frozen):
     mask_mpp: PositiveFloat | None = None
     thumbnail_mpp: PositiveFloat | None = None
     origin: str | None = None
+    """The lab that the slide came from. Patient ids count within an origin."""
     patient: str | None = None
+    pretrained: bool = False
+    """A self-trained encoder saw the slide or its patient, though the header may not list it."""
     arrays: dict[str, ArrayRecord] = Field(default_factory=dict)
 
     @property
@@ -101,11 +135,19 @@ class Failure(Frozen):
     reason: str
 
 
+def _area(geometry: dict[str, Any]) -> dict[str, Any]:
+    coordinates = _COORDINATES.get(str(geometry.get("type")))
+    if coordinates is None or geometry.keys() != {"type", "coordinates"}:
+        raise ValueError("must be a GeoJSON Polygon or MultiPolygon, and nothing else")
+    coordinates.validate_python(geometry["coordinates"])
+    return geometry
+
+
 class Outline(Frozen):
     """The area of one class: a GeoJSON Polygon or MultiPolygon in level-0 pixels."""
 
     name: str
-    geometry: dict[str, Any]
+    geometry: Annotated[dict[str, Any], AfterValidator(_area)]
 
 
 class Outlines(Frozen):

@@ -12,12 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from featstore.errors import FeatstoreError
+from featstore.store.catalog import Catalog
+from featstore.store.layout import LABELS, METADATA
+from featstore.store.places import files_at
 
 MAX_BYTES = 200_000_000
 MAX_ROWS = 500_000
 MAX_COLUMNS = 100_000
 
 SEPARATORS = "\t,;|"  # tab first: in a table of one column, a comma is part of the value
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _SAVE_AS = 'Save it as "CSV UTF-8" or as XLSX.'
 
 Rows = Iterator[tuple[int, list[str]]]
@@ -41,11 +45,7 @@ class Sheet(NamedTuple):
 @contextmanager
 def open_sheets(path: Path) -> Iterator[list[Sheet]]:
     """The candidates for the table in a file, told by content and not by extension."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise TableError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    data = _content(path)
     _within(path, len(data), MAX_BYTES, "bytes")
     if data.startswith(b"PK\x03\x04"):
         with warnings.catch_warnings():
@@ -60,6 +60,25 @@ def open_sheets(path: Path) -> Iterator[list[Sheet]]:
     _within(path, max(data.count(b"\n"), data.count(b"\r")), MAX_ROWS, "rows")
     splitters = (partial(_text_rows, path, data, separator) for separator in SEPARATORS)
     yield [Sheet(None, partial(rows, False), partial(rows, True)) for rows in splitters]
+
+
+def as_text(cell: str) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell
+
+
+def _content(path: Path) -> bytes:
+    """A pack stands for the label table in it."""
+    if (path / METADATA).is_file() or (path.suffix.lower() == ".zip" and path.is_file()):
+        pack = Catalog(files_at(path))
+        if LABELS not in pack.attachments:
+            raise TableError(f"{path} was packed without --labels. Give a table of its labels.")
+        return pack.read(LABELS)
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise TableError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
 def _within(path: Path, found: int, limit: int, unit: str) -> None:

@@ -1,5 +1,7 @@
 """One slide of a store."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -21,8 +23,12 @@ def damaged(files: Files, slide_id: str, cause: object) -> DamagedStoreError:
 class StoredSlide:
     """Reads a slide's arrays on demand, and refuses any that fail their checksum."""
 
-    def __init__(self, files: Files, space: FeatureSpace, record: SlideRecord) -> None:
+    def __init__(
+        self, files: Files, space: FeatureSpace, record: SlideRecord, *, outlined: bool = False
+    ) -> None:
+        """`outlined` says that the slide is known to have had outlines."""
         self._files = files
+        self._outlined = outlined
         self._key = slide_key(record.id)
         self.space = space
         self.record = record
@@ -66,11 +72,11 @@ class StoredSlide:
     def outlines(self) -> list[Outline]:
         """The slide's outlined regions; none if it was not annotated."""
         folder = f"outlines/{self._key}"
-        marked = self._files.exists(f"{folder}/{METADATA}")
-        data = self._files.read(f"{folder}/{OUTLINES}")
-        if data is None and not marked:
-            return []
+        marked = self._outlined or self._files.exists(f"{folder}/{METADATA}")
         try:
+            data = self._files.read(f"{folder}/{OUTLINES}")
+            if data is None and not marked:
+                return []
             found = documents.decode(data or b"", Outlines, f"{folder}/{OUTLINES}")
         except DamagedStoreError as error:
             raise DamagedStoreError(
@@ -82,14 +88,26 @@ class StoredSlide:
 
     def looks_untouched(self) -> bool:
         """Whether all its files are there and older than its record. No array is read."""
-        names = [f"{n}/{f}" for n, a in self.record.arrays.items() for f in arrays.file_names(a)]
-        committed, *written = self._files.modified(f"slides/{self._key}", [METADATA, *names])
+        committed, *written = self._times()
         return committed is not None and all(t is not None and t <= committed for t in written)
+
+    def has_all_files(self) -> bool:
+        return None not in self._times()
 
     def check_arrays(self) -> None:
         """Read every array against its checksum."""
-        for name in self.record.arrays:
-            self.array(name)
+        for _ in self.array_files(self.record.arrays):
+            pass
+
+    def array_files(self, names: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+        """The files of these arrays as they are stored. Use them only once the last has come."""
+        try:
+            for name in names:
+                path, record = f"slides/{self._key}/{name}", self.record.arrays[name]
+                for file, data in arrays.checked_files(self._files, path, record):
+                    yield f"{name}/{file}", data
+        except DamagedStoreError as error:
+            raise damaged(self._files, self.id, error) from error
 
     def array(self, name: str) -> np.ndarray:
         """One of `record.arrays`, as it is stored."""
@@ -101,3 +119,7 @@ class StoredSlide:
             return arrays.read(self._files, f"slides/{self._key}/{name}", record)
         except DamagedStoreError as error:
             raise damaged(self._files, self.id, error) from error
+
+    def _times(self) -> list[float | None]:
+        names = [f"{n}/{f}" for n, a in self.record.arrays.items() for f in arrays.file_names(a)]
+        return self._files.modified(f"slides/{self._key}", [METADATA, *names])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 from featstore.errors import FeatureSpaceError, SettingsError
 
@@ -14,6 +14,9 @@ PROBE_COSINE = 0.9995
 
 EQUAL_COSINE = 0.996
 """Two stores are equal when they have the same centres and all rows are this close."""
+
+MAX_DIM = 2**16
+MAX_PATCH_PX = 2**16
 
 _TARGET_TOLERANCE = 2e-3  # two machines' fits of one target image differ in the last digits
 
@@ -70,8 +73,8 @@ class ScaleSpace(Frozen):
     """How the vectors of one scale are made. `weights` is a hash of the backbone's tensors."""
 
     mpp: PositiveFloat
-    patch_px: PositiveInt
-    dim: PositiveInt
+    patch_px: int = Field(gt=0, le=MAX_PATCH_PX)
+    dim: int = Field(gt=0, le=MAX_DIM)
     encoder: str
     weights: str | None = None
 
@@ -93,6 +96,10 @@ class FeatureSpace(Frozen):
     stain: StainMethod | None = None
     stain_target: Stains | None = None
     numbers: Literal["float", "int8"] = "float"
+
+    def at(self, scales: Iterable[str]) -> "FeatureSpace":
+        """The same space with only these scales."""
+        return self.model_copy(update={"scales": {name: self.scales[name] for name in scales}})
 
     def differences(self, other: "FeatureSpace", scales: Iterable[str] | None = None) -> list[str]:
         """Each difference in plain words, ours first. `scales` limits the comparison to those."""

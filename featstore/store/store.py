@@ -1,48 +1,40 @@
-"""Opening, creating and adding to a store."""
+"""Reading a store, and adding to it."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
-from pydantic import ValidationError
+from numpy.typing import ArrayLike, DTypeLike
 
-from featstore.errors import DamagedStoreError, SettingsError, StoreError, UnknownNameError
-from featstore.store import arrays, documents, vectors
-from featstore.store.files import Files
-from featstore.store.folder import Folder
-from featstore.store.layout import GROUPS, METADATA, OUTLINES, PENDING, key_label, slide_key
-from featstore.store.records import Failure, Header, Outline, Outlines, Pretraining, SlideRecord
+from featstore.errors import StoreError, UnknownNameError
+from featstore.store import arrays, limits, vectors, views, writing
+from featstore.store.catalog import Catalog
+from featstore.store.layout import METADATA, slide_key
+from featstore.store.likeness import choose_scales
+from featstore.store.places import files_at
+from featstore.store.records import Outline, SlideRecord
 from featstore.store.slide import StoredSlide, damaged
-from featstore.store.space import FeatureSpace, ScaleSpace, ordered_scales, scale_mpp, scale_name
+from featstore.store.space import FeatureSpace, ordered_scales
+
+if TYPE_CHECKING:
+    import dask.array
+    import pandas
+
+    from featstore.store.dataset import BagDataset
+
+_MANY_ROWS = 2**17
 
 
-class Store:
+class Store(Catalog):
     """Slides that share one feature space. Every listing is fresh, so a store may grow in use."""
-
-    def __init__(self, files: Files) -> None:
-        data = files.read(METADATA)
-        if data is None:
-            raise StoreError(
-                f"There is no store at {files.name}: "
-                f"{'it has no ' + METADATA if files.children() else 'it is empty or missing'}. "
-                "Give the folder that `featstore extract --store` wrote."
-            )
-        try:
-            self.header = documents.decode(data, Header, f"{files.name}/{METADATA}")
-        except DamagedStoreError as error:
-            raise DamagedStoreError(
-                f"{error}. The store is damaged, or featstore did not write it. "
-                "Check the path, or copy the store again from its source."
-            ) from error
-        self._files = files
-        self._records: dict[str, SlideRecord] = {}  # only a repair changes a record
 
     def __repr__(self) -> str:
         return f"<Store {self.name!r}: {', '.join(self.scales)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self._files,)
 
     def reopened(self) -> "Store":
         """The same store, with nothing remembered from earlier reads."""
@@ -93,50 +85,48 @@ class Store:
         record = self.record(slide_id)
         if record is None:
             raise UnknownNameError(f"{self.name} has no slide {slide_id!r}; see its `slide_ids`.")
-        return StoredSlide(self._files, self.space, record)
+        slide = StoredSlide(self._files, self.space, record, outlined=slide_id in self._outlined)
+        if fault := limits.slide_fault(record, self.space):
+            raise damaged(self._files, slide_id, fault)
+        # Callers make room for `len(slide)` rows before they read them.
+        if record.rows > _MANY_ROWS and not slide.has_all_files():
+            raise damaged(self._files, slide_id, f"it lacks files of its {record.rows:,} rows")
+        return slide
+
+    def slides(self, slide_ids: Iterable[str] | None = None) -> list[StoredSlide]:
+        """These slides in this order, or all of `slide_ids`. Those without rows are left out."""
+        chosen = [slide_ids] if isinstance(slide_ids, str) else slide_ids
+        found = (self[slide] for slide in (self.slide_ids if chosen is None else chosen))
+        return [slide for slide in found if len(slide)]
+
+    def to_dask(
+        self, scale: str | float, slides: Iterable[str] | None = None, dtype: DTypeLike = np.float32
+    ) -> "dask.array.Array":
+        """(N, D) lazy embeddings of all rows, a block per slide, in the order of `to_pandas`."""
+        (name,) = choose_scales(self, [scale])
+        return views.lazy_features(self.slides(slides), name, self.space.scales[name].dim, dtype)
+
+    def to_pandas(self, slides: Iterable[str] | None = None) -> "pandas.DataFrame":
+        """A row per location: its slide, its centre, and whether it is in each outlined class."""
+        return views.location_table(self.slides(slides))
+
+    def to_torch(
+        self,
+        scale: str | float,
+        labels: Mapping[str, Any] | None = None,
+        region: str | None = None,
+    ) -> "BagDataset":
+        """A Dataset with a bag per slide. With `labels`, it has only the slides that they name."""
+        from featstore.store.dataset import BagDataset
+
+        (name,) = choose_scales(self, [scale])
+        labels = None if labels is None else dict(labels)
+        return BagDataset(self.slides(labels), name, labels, region)
 
     def require_space(self, space: FeatureSpace, whose: str) -> None:
         """Refuse to take rows of another feature space."""
         advice = "Use the settings that the store was made with, or write to a new store."
         self.space.require_same(space, names=(self.name, whose), advice=advice)
-
-    def record(self, slide_id: str) -> SlideRecord | None:
-        """A slide's record, or `None` if the slide is not finished."""
-        return self._record(slide_key(slide_id))
-
-    def records(self, damage: dict[str, str] | None = None) -> list[SlideRecord]:
-        """All finished slides, empty ones too, sorted by id.
-
-        A damaged record raises, unless `damage` is given to collect the reasons by slide.
-        """
-        found = []
-        keys = [key for key in self._files.children("slides") if key != METADATA]
-        unread = [key for key in keys if key not in self._records]
-        data = self._files.read_many([f"slides/{key}/{METADATA}" for key in unread])
-        fetched = dict(zip(unread, data, strict=True))
-        for key in keys:
-            try:
-                if record := self._record(key, fetched.get(key)):
-                    found.append(record)
-            except DamagedStoreError as error:
-                if damage is None:
-                    raise
-                damage[key_label(key)] = str(error)
-        return sorted(found, key=lambda record: record.id)
-
-    def failures(self) -> dict[str, str]:
-        """The slides whose last extraction failed, with the reasons."""
-        reasons = {}
-        for key in self._files.children("failures"):
-            data = self._files.read(f"failures/{key}/{METADATA}")
-            if data is None or self._files.exists(f"slides/{key}/{METADATA}"):
-                continue
-            try:
-                failure = documents.decode(data, Failure, key)
-            except DamagedStoreError:
-                failure = Failure(id=key_label(key), reason="The reason can no longer be read.")
-            reasons[failure.id] = failure.reason
-        return reasons
 
     def add_slide(
         self,
@@ -172,161 +162,37 @@ class Store:
 
     def commit(self, record: SlideRecord, values: Mapping[str, np.ndarray]) -> None:
         """Write a claimed slide's arrays, then its record, which makes the slide exist."""
-        key = slide_key(record.id)
-        folder = f"slides/{key}"
-        if self._files.exists(f"{folder}/{METADATA}"):
-            raise StoreError(f"{self.name} already has slide {record.id}. Use another id or store.")
         described = {name: arrays.describe(array) for name, array in values.items()}
-        self._files.replace(f"{folder}/{PENDING}", b"")
-        for name in set(self._files.children(folder)) - {PENDING}:
-            self._files.delete(f"{folder}/{name}")  # what a killed job left
-        _write_arrays(self._files, folder, values)
-        complete = record.model_copy(update={"arrays": described})
-        self._files.create(f"{folder}/{METADATA}", documents.encode(complete))
-        self._files.delete(f"{folder}/{PENDING}")
-        self._files.delete(f"failures/{key}")
+        self.commit_files(record.model_copy(update={"arrays": described}), arrays.to_files(values))
+
+    def commit_files(
+        self,
+        record: SlideRecord,
+        files: Mapping[str, bytes | memoryview],
+        outlines: Sequence[Outline] = (),
+    ) -> None:
+        """Like `commit`, for a complete record and its arrays' files."""
+        if fault := limits.slide_fault(record, self.space):
+            raise StoreError(f"Slide {record.id} does not fit {self.name}: {fault}.")
+        writing.commit(self._files, record, files, outlines)
 
     def discard(self, slide_id: str) -> None:
         """Make a claimed slide absent, so that it can be written again. Its outlines stay."""
-        key = slide_key(slide_id)
-        self._files.replace(f"slides/{key}/{PENDING}", b"")
-        self._files.delete(f"slides/{key}/{METADATA}")
+        writing.discard(self._files, slide_id)
         self.forget(slide_id)
 
     def note_failure(self, slide_id: str, reason: str) -> None:
         """Keep the reason for `info`. It must hold no path, since stores are shared."""
-        key = slide_key(slide_id)
-        if not self._files.exists(f"slides/{key}/{METADATA}"):
-            failure = documents.encode(Failure(id=slide_id, reason=reason))
-            self._files.replace(f"failures/{key}/{METADATA}", failure)
+        writing.note_failure(self._files, slide_id, reason)
 
     def set_outlines(self, slide_id: str, outlines: Sequence[Outline]) -> None:
         """Replace all outlines of a finished slide."""
-        record = self[slide_id].record
-        sampling = record.sampling
-        if sampling and sampling.regions not in (None, documents.outlines_digest(outlines)):
-            raise StoreError(
-                f"Slide {slide_id} in {self.name} was extracted with --regions-only, so it has no "
-                "rows for other outlines. Extract it into a new store with the new outlines."
-            )
-        folder = f"outlines/{slide_key(slide_id)}"
-        document = documents.encode(Outlines(fingerprint=record.fingerprint, outlines=[*outlines]))
-        self._files.replace(f"{folder}/{OUTLINES}", document)
-        # A second file, so that the loss of the first cannot pass for "never annotated".
-        self._files.replace(f"{folder}/{METADATA}", documents.encode())
-
-    def forget(self, slide_id: str) -> None:
-        """Read this slide's record again when it is next asked for."""
-        self._records.pop(slide_key(slide_id), None)
-
-    def _record(self, key: str, data: bytes | None = None) -> SlideRecord | None:
-        if key in self._records:
-            return self._records[key]
-        folder = f"slides/{key}"
-        path = f"{folder}/{METADATA}"
-        data = data or self._files.read(path)
-        if data is None:
-            # A writer makes the marker first and removes it last, so look in that order.
-            if not self._files.children(folder) or self._files.exists(f"{folder}/{PENDING}"):
-                return None
-            if (data := self._files.read(path)) is None:
-                raise damaged(self._files, key_label(key), f"{path} is missing")
-        try:
-            record = documents.decode(data, SlideRecord, path)
-        except DamagedStoreError as error:
-            raise damaged(self._files, key_label(key), error) from error
-        if slide_key(record.id) != key:
-            raise damaged(self._files, key_label(key), f"{path} belongs to slide {record.id}")
-        self._records[key] = record
-        return record
+        writing.set_outlines(self._files, self[slide_id].record, outlines)
 
 
 StoreLike = Store | str | os.PathLike[str]
 
 
 def open_store(location: StoreLike) -> Store:
-    """Open the store in a folder or at an s3:// URL. An open store is returned as it is."""
-    return location if isinstance(location, Store) else Store(_files_at(location))
-
-
-def find_store(location: str | os.PathLike[str]) -> Store | None:
-    """Like `open_store`, but `None` where no store has been made yet."""
-    files = _files_at(location)
-    return Store(files) if files.exists(METADATA) else None
-
-
-def create_store(
-    location: str | os.PathLike[str], *, encoder: str, dims: Mapping[str, int], patch_px: int = 224
-) -> Store:
-    """Make a store for vectors made elsewhere, or open it if it exists with these settings.
-
-    `encoder` names the model, and stands for it when feature spaces are compared. `dims` gives the
-    width of the vectors at each scale, such as `{"10x": 2048}`.
-    """
-    try:
-        scales = {
-            name: ScaleSpace(mpp=scale_mpp(name), patch_px=patch_px, dim=dim, encoder=encoder)
-            for name, dim in ((scale_name(scale), dim) for scale, dim in dims.items())
-        }
-        space = FeatureSpace(scales=scales)
-    except ValidationError as error:
-        raise SettingsError(
-            "A store needs an encoder's name, a patch size and a positive width for one or more "
-            f'scales, as in dims={{"10x": 2048}}; got {encoder!r}, {patch_px!r} and {dims!r}.'
-        ) from error
-    return ensure_store(location, space, probe={}, pretraining={})
-
-
-def ensure_store(
-    location: str | os.PathLike[str],
-    space: FeatureSpace,
-    probe: Mapping[str, np.ndarray],
-    pretraining: Mapping[str, Pretraining],
-) -> Store:
-    """The store at `location`, made if it is not there, and refused if its space is another."""
-    files = _files_at(location)
-    if not files.exists(METADATA):
-        described = {scale: arrays.describe(values) for scale, values in probe.items()}
-        _initialise(files, Header(space=space, probe=described, pretraining={**pretraining}), probe)
-    store = Store(files)
-    store.require_space(space, "this run")
-    return store
-
-
-def _initialise(files: Files, header: Header, probe: Mapping[str, np.ndarray]) -> None:
-    top = files.children()
-    foreign = [name for name in top if name not in GROUPS]
-    # A job that is making the store has made `claims` first, and has no slides yet.
-    foreign += [name for name in files.children("slides") if name != METADATA]
-    foreign += [] if "claims" in top else top
-    if foreign and not files.exists(METADATA):  # unless another job has just made the store
-        raise StoreError(
-            f"{files.name} holds other files ({min(foreign)}) and is not a store, or has lost its "
-            f"{METADATA}. Give a new or empty folder."
-        )
-    with files.lock("claims/.store.lock", wait=True, until=METADATA):
-        if files.exists(METADATA):
-            return
-        files.delete("probe")  # what a killed job left
-        files.write({f"{group}/{METADATA}": documents.encode() for group in GROUPS})
-        _write_arrays(files, "probe", probe)
-        files.create(METADATA, documents.encode(header))
-
-
-def _write_arrays(files: Files, folder: str, values: Mapping[str, np.ndarray]) -> None:
-    parts = ((name, arrays.to_files(array)) for name, array in values.items())
-    files.write(
-        {f"{folder}/{name}/{p}": data for name, array in parts for p, data in array.items()}
-    )
-
-
-def _files_at(location: str | os.PathLike[str]) -> Files:
-    if str(location).startswith("s3://"):
-        from featstore.store.bucket import Bucket
-
-        return Bucket(str(location))
-    path = Path(location).expanduser()
-    # pathlib turns s3://bucket into s3:/bucket, which must not become a local folder.
-    if re.match(r"\w\w+:/", str(location)) or path.is_file():
-        raise StoreError(f"{location} is neither a folder nor an s3:// URL. Give one of those.")
-    return Folder(path)
+    """Open the store in a folder, in a zip or at an s3:// URL. An open one is returned as it is."""
+    return location if isinstance(location, Store) else Store(files_at(location))

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from featstore.errors import SettingsError
 from featstore.store import arrays, documents
-from featstore.store.records import Geometry, SlideRecord
+from featstore.store.records import MAX_ROWS, Geometry, SlideRecord
 from featstore.store.space import FeatureSpace, ordered_scales, scale_name
 
 _FLOAT16 = np.finfo(np.float16)
@@ -30,6 +30,8 @@ def checked_slide(
         raise SettingsError(
             f"Slide {slide_id}: centers must be finite x, y pairs of shape (N, 2); got {xy.shape}."
         )
+    if len(xy) > MAX_ROWS:
+        raise SettingsError(f"Slide {slide_id} has over {MAX_ROWS:,} rows. Add it in parts.")
     given, scales = ordered_scales(features), ordered_scales(space.scales)
     if given != scales:
         raise SettingsError(
