@@ -15,7 +15,7 @@ from torch import Tensor, dtype
 from featstore.encoders.resnet import CPU_BATCH, has_onednn
 from featstore.errors import FeatstoreError, SettingsError
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -80,15 +80,21 @@ def pick_device(name: str = "auto", cores: int | None = None) -> Device:
     return Device(gpu, 2, cores or _allowed_cpus(), 256 if memory > 20e9 else 64, fast_types)
 
 
-@contextmanager
-def tuned_process() -> Iterator[None]:
-    """Sets the process up for extraction."""
+def keep_freed_memory(most: int) -> None:
+    """From now on the process holds on to as many freed bytes."""
     if platform.libc_ver()[0] == "glibc":
         # Keep freed buffers for the next batch. Given back to the system, as Dask asks of its
         # workers, each is faulted in again page by page.
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, most)
+        libc.mallopt(_M_TOP_PAD, 64 << 20)
+
+
+@contextmanager
+def tuned_process() -> Iterator[None]:
+    """Sets the process up for extraction."""
+    keep_freed_memory(128 << 20)
     with one_thread_per_call():
         yield
 
