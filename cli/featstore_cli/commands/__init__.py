@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from featstore.errors import FeatstoreError, SettingsError
-from featstore_cli.commands import annotate, checkup, demo, extraction, heads, stores
+from featstore_cli.commands import annotate, checkup, demo, extraction, heads, pretraining, stores
 
 
 class _Commands(click.Group):
@@ -38,5 +38,7 @@ main.add_command(extraction.preview)
 main.add_command(annotate.annotate)
 main.add_command(heads.train)
 main.add_command(heads.score)
+main.add_command(pretraining.pretrain)
+main.add_command(pretraining.compare)
 main.add_command(demo.demo)
 main.add_command(checkup.benchmark)

@@ -1,0 +1,48 @@
+"""The whole comparison at a budget that two CPU cores can meet.
+
+    python -m benchmarks.pretrain_learning DIR
+
+It pretrains from random weights on synthetic mosaics of colon tissue, and evaluates on the sample
+cohort of breast images. A rerun resumes, and the tables end up in DIR/results.
+"""
+
+import sys
+from pathlib import Path
+
+from benchmarks.paving import samples
+from benchmarks.pretrain_mosaics import mosaics
+from featstore_cli.workflows.compare import compare
+
+EXPERIMENT = """\
+methods = ["imagenet", "finetune", "start", "mocov1", "mocov2", "neighbor"]
+
+[pretrain]
+slides = "mosaics"
+init = "random"
+steps = 150
+batch_size = 64
+crop = 64
+
+[finetune]
+epochs = 2
+crop = 96
+
+[cohorts.breast]
+slides = '{cohort}/slides'
+labels = '{cohort}/labels.csv'
+target = "diagnosis"
+positive = "malignant"
+split_by = "slide"
+"""
+
+
+def main(folder: Path) -> None:
+    mosaics(folder / "mosaics")
+    plan = folder / "experiment.toml"
+    plan.write_text(EXPERIMENT.format(cohort=samples().resolve() / "cohort"))
+    result = compare(plan, folder / "results", log=print)
+    print((result.out / "comparison.md").read_text())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

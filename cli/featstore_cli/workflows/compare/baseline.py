@@ -1,0 +1,88 @@
+"""The Finetune baseline on a model's folds. Each fit's test predictions are kept for a rerun."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from featstore.pretrain.finetune import Finetuner, Labelled
+from featstore.pretrain.sources import Source
+from featstore.store.documents import digest
+from featstore.store.folder import Folder
+from featstore_cli.workflows.compare.plan import TITLES
+from featstore_cli.workflows.compare.table import Entry, Scored
+from featstore_heads.evaluation.metrics import auc
+from featstore_heads.folds import Fold
+from featstore_heads.model import checksum, pack_tensors
+from featstore_heads.outcomes import Outcome
+from featstore_heads.study import Study
+from featstore_heads.trainers.interface import Prediction
+
+
+def finetuned(
+    finetuners: Mapping[str, Finetuner],
+    study: Study,
+    folds: Sequence[Fold],
+    like: Entry,
+    sources: Mapping[str, Source],
+    folder: Path,
+    seed: int,
+    log: Callable[[str], None],
+) -> Entry:
+    """`finetuners` is by scale, and `like` is another method's entry on the same `folds`."""
+    slides = [
+        Labelled(
+            sources[subject.id],
+            subject.label,
+            np.rint(subject.slide.centers[subject.rows] * subject.slide.record.geometry.mpp).astype(
+                int
+            ),
+        )
+        for subject in study.subjects
+    ]
+    inputs = digest(
+        [[s.source.id, s.source.identity, s.label, checksum(s.centers.tobytes())] for s in slides]
+    )
+    files, scored = Folder(folder), []
+    for number, (fold, cases) in enumerate(zip(folds, like.folds, strict=True), start=1):
+        found = {}
+        for scale, finetuner in finetuners.items():
+            roles = [fold.test.tolist(), fold.validation.tolist()]
+            job = digest([inputs, roles, finetuner.identity, seed])
+            name = f"{scale}-{fold.name}-{job}.safetensors"
+            if (kept := _read(files, name)) is None:
+                log(f"Finetune at {scale}: fold {number} of {len(folds)}.")
+                train, validation = (
+                    list(compress(slides, m)) for m in (fold.train, fold.validation)
+                )
+                network = finetuner.fit(scale, train, validation, auc, seed + number)
+                tested = compress(slides, fold.test)
+                kept = {s.source.id: finetuner.predict(network, scale, s) for s in tested}
+                _write(files, name, kept)
+            found[scale] = kept
+        rows = {subject.id: subject.rows for subject in study.subjects}
+        scored.append(
+            [
+                Scored(
+                    who,
+                    Outcome.of(rows[who.id], {s: Prediction(p[who.id]) for s, p in found.items()}),
+                )
+                for who in (case.subject for case in cases)
+            ]
+        )
+    return Entry(TITLES["finetune"], like.classes, scored)
+
+
+def _write(files: Folder, name: str, probabilities: Mapping[str, np.ndarray]) -> None:
+    data = pack_tensors({f"slide {slide}": found for slide, found in probabilities.items()})
+    files.replace(name, data)
+    files.replace(f"{name}.checksum", checksum(data).encode())
+
+
+def _read(files: Folder, name: str) -> dict[str, np.ndarray] | None:
+    data = files.read(name)
+    if data is None or files.read(f"{name}.checksum") != checksum(data).encode():
+        return None
+    return {k.removeprefix("slide "): v for k, v in safetensors.numpy.load(data).items()}

@@ -1,0 +1,177 @@
+"""A ResNet-50 that can be trained, and the arithmetic that it is trained in."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision.models import resnet50
+
+from featstore.encoders.device import Device, keep_freed_memory
+from featstore.encoders.resnet import WIDTH, tensor_shapes
+from featstore.pretrain.augment import network_input
+from featstore.pretrain.recipe import SGD_MOMENTUM, Precision
+from featstore.slides.grid import PATCH_PX
+
+_CPU_PASS = 16  # more 224 px images than this at once are no faster, and take more memory
+
+
+class SplitBatchNorm(nn.BatchNorm2d):
+    """With `group` set, normalises each run of that many images alone, as several GPUs would.
+
+    It then leaves its running statistics as they are.
+    """
+
+    group: int | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.group is None:
+            return super().forward(x)
+        groups = len(x) // self.group
+        if groups == 1 or x.is_cpu:
+            parts = [self._normalise(part, 1) for part in x.split(self.group)]
+            return torch.cat(parts) if groups > 1 else parts[0]
+        return self.folded(x, groups)
+
+    def folded(self, x: Tensor, groups: int) -> Tensor:
+        """The groups side by side as channels, so that a GPU gets one call for all of them."""
+        count, channels, height, width = x.shape
+        pixels = x.permute(0, 2, 3, 1).reshape(groups, -1, channels)
+        wide = pixels.transpose(0, 1).reshape(-1, height, width, groups * channels)
+        wide = self._normalise(wide.permute(0, 3, 1, 2), groups).permute(0, 2, 3, 1)
+        pixels = wide.reshape(-1, groups, channels).transpose(0, 1)
+        return pixels.reshape(count, height, width, channels).permute(0, 3, 1, 2)
+
+    def _normalise(self, x: Tensor, repeats: int) -> Tensor:
+        weight, bias = (p.repeat(repeats) if repeats > 1 else p for p in (self.weight, self.bias))
+        return functional.batch_norm(x, None, None, weight, bias, training=True, eps=self.eps)
+
+
+class _RowNorm(SplitBatchNorm):
+    """For (N, C) rows."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x[..., None, None]).flatten(1)
+
+
+class Network(nn.Module):
+    """The backbone, and a head whose layers have these `widths`. It takes pixels from 0 to 255.
+
+    With `quick_start` each residual block starts as the identity, and batch norm follows each of
+    the head's layers. Without that, all embeddings start out pointing one way, and a short run
+    ends before they have spread.
+    """
+
+    def __init__(
+        self,
+        widths: Iterable[int],
+        start: Mapping[str, Tensor] | None,
+        device: Device,
+        seed: int,
+        *,
+        precision: Precision = "auto",
+        quick_start: bool = False,
+    ) -> None:
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.backbone = resnet50(norm_layer=SplitBatchNorm, zero_init_residual=quick_start)
+            layers = [nn.Linear(*sizes) for sizes in pairwise([WIDTH, *widths])]
+        self.backbone.fc = nn.Identity()
+        self.head = nn.Sequential()
+        for number, layer in enumerate(layers, start=1):
+            self.head.append(layer)
+            if quick_start:
+                self.head.append(_RowNorm(layer.out_features))
+            if number < len(layers):
+                self.head.append(nn.ReLU())
+        if start is not None:
+            self.backbone.load_state_dict(self.backbone.state_dict() | dict(start))
+        self.dtype = arithmetic(device, precision)
+        self.to(device.torch, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.head(self.features(pixels))
+
+    def features(self, pixels: Tensor) -> Tensor:
+        x = network_input(pixels)
+        with torch.autocast(x.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.backbone(x).float()
+
+    def split_norms(self, group: int | None) -> None:
+        for norm in self._norms():
+            norm.group = group
+
+    @torch.no_grad()
+    def calibrate(self, batches: Iterable[Tensor]) -> None:
+        """Set batch norm's statistics to those of these pixels, for use after training."""
+        self.split_norms(None)
+        for norm in self._norms():
+            norm.reset_running_stats()
+            norm.momentum = None
+        self.train()
+        for pixels in batches:
+            self.features(pixels)
+
+    def backbone_tensors(self) -> dict[str, Tensor]:
+        state = self.backbone.state_dict()
+        return {name: state[name] for name in tensor_shapes()}
+
+    def _norms(self) -> list[SplitBatchNorm]:
+        return [module for module in self.modules() if isinstance(module, SplitBatchNorm)]
+
+
+class Optimiser:
+    """SGD with momentum. Float16 gradients are scaled, so that they do not underflow."""
+
+    def __init__(self, network: Network, weight_decay: float) -> None:
+        self.parameters = list(network.parameters())
+        self.sgd = torch.optim.SGD(
+            self.parameters, 0.0, SGD_MOMENTUM, weight_decay=weight_decay, fused=True
+        )
+        for parameter in self.parameters:  # made now, so that every checkpoint has the same parts
+            self.sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        kind = self.parameters[0].device.type
+        self.scaler = torch.amp.GradScaler(kind, enabled=network.dtype == torch.float16)
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def step(self, rate: float) -> None:
+        self.sgd.param_groups[0]["lr"] = rate
+        self.scaler.step(self.sgd)
+        self.scaler.update()
+        self.sgd.zero_grad()
+
+    def momenta(self) -> list[Tensor]:
+        return [self.sgd.state[parameter]["momentum_buffer"] for parameter in self.parameters]
+
+
+def arithmetic(device: Device, precision: Precision) -> torch.dtype:
+    """For the convolutions. Weights, heads and losses are always float32."""
+    if precision == "float32" or not device.fast_types:
+        return torch.float32
+    return torch.bfloat16 if torch.bfloat16 in device.fast_types else device.fast_types[0]
+
+
+def images_per_pass(device: Device, crop: int = PATCH_PX) -> int:
+    return (device.batch if device.is_gpu else _CPU_PASS) * PATCH_PX**2 // crop**2
+
+
+@contextmanager
+def repeatable(device: Device) -> Iterator[None]:
+    """Sets the process up for training.
+
+    Left alone, cuDNN picks algorithms whose sums come out in another order on each run.
+    """
+    keep_freed_memory(2**31 - 1)  # each pass frees its activations, and the next one wants them
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        with torch.cuda.device(device.torch if device.is_gpu else -1):
+            yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before

@@ -1,0 +1,133 @@
+"""The settings of a pretraining run. docs/pretraining.md says where each default comes from."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from featstore.errors import SettingsError
+from featstore.extract.settings import DEFAULT_ENCODER
+from featstore.slides.grid import PATCH_PX
+from featstore.store.space import Frozen
+
+Method = Literal["neighbor", "mocov2", "mocov1"]
+Precision = Literal["auto", "float32"]
+
+RANDOM = "random"
+MAX_PATCHES = 144
+NORM_GROUPS = 8
+SGD_MOMENTUM = 0.9
+WEIGHT_DECAY = 1e-4
+
+_QUEUE = 65_536
+_KEY_MOMENTUM = 0.999
+_RATE_PER_QUERY = 0.03 / 256
+_WARM_UP = 0.05
+
+
+class Options(Frozen):
+    """Settings that a user types, so that a misspelt name is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class Recipe(Options):
+    """What was asked for. `None` is settled per scale, once its patches are counted."""
+
+    method: Method = "neighbor"
+    preset: Literal["paper"] | None = None
+    epochs: int | None = Field(default=None, ge=0)
+    steps: int | None = Field(default=None, ge=0)
+    batch_size: int = Field(default=128, ge=1)
+    max_patches: int = Field(default=MAX_PATCHES, ge=1)
+    crop: int = Field(default=PATCH_PX, ge=32, le=PATCH_PX)
+    learning_rate: float | None = Field(default=None, gt=0)
+    queue_size: int | None = Field(default=None, ge=1)
+    key_momentum: float | None = Field(default=None, ge=0, le=1)
+    precision: Precision = "auto"
+    seed: int = Field(default=0, ge=0, lt=2**63)
+
+    @property
+    def default_init(self) -> str:
+        return RANDOM if self.preset else DEFAULT_ENCODER
+
+
+class Schedule(Frozen):
+    """A recipe's numbers for one scale."""
+
+    method: Method
+    patches: int
+    batch: int
+    steps: int
+    warm_up_steps: int
+    learning_rate: float
+    temperature: float
+    queue_size: int
+    key_momentum: float
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.patches / self.batch)
+
+    def rate(self, step: int) -> float:
+        """The learning rate of a step, counted from 0."""
+        peak = self.learning_rate * warm_up(step, self.warm_up_steps)
+        if self.method == "mocov1":
+            return peak * 0.1 ** sum(step >= share * self.steps for share in (0.6, 0.8))
+        return peak * cosine_decay(step, self.steps)
+
+
+def warm_up(step: int, steps: int) -> float:
+    return min(1, (step + 1) / (steps + 1))
+
+
+def cosine_decay(step: int, steps: int) -> float:
+    return (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def make_recipe(**options: Any) -> Recipe:
+    """Options that are `None` take their defaults."""
+    try:
+        recipe = Recipe(**{name: value for name, value in options.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        option = str(first["loc"][0]).replace("_", "-")
+        raise SettingsError(f"--{option} {first['input']!r}: {first['msg']}.") from error
+    if recipe.epochs is not None and recipe.steps is not None:
+        raise SettingsError("--epochs and --steps both set the run's length. Give one of them.")
+    return recipe
+
+
+def whole_batch(size: int, processes: int) -> int:
+    """The next size that gives every process pairs of patches, and two batch-norm groups in all."""
+    return max(4, math.ceil(size / (2 * processes)) * 2 * processes)
+
+
+def norm_groups(batch: int, processes: int) -> int:
+    """Into how many equal groups, of two patches or more, a `whole_batch` is split."""
+    counts = range(processes, batch // 2 + 1, processes)
+    fitting = (count for count in counts if count > 1 and batch % count == 0)
+    return min(fitting, key=lambda count: abs(count - NORM_GROUPS))
+
+
+def schedule_for(recipe: Recipe, patches: int, processes: int = 1) -> Schedule:
+    batch, paper = whole_batch(recipe.batch_size, processes), recipe.preset == "paper"
+    steps = recipe.steps
+    if steps is None:
+        epochs = (100 if paper else 20) if recipe.epochs is None else recipe.epochs
+        steps = epochs * math.ceil(patches / batch)
+    momentum = recipe.key_momentum
+    if momentum is None:
+        # The published 0.999 forgets the start in 1,000 steps, which a short run does not have.
+        momentum = _KEY_MOMENTUM if paper else min(_KEY_MOMENTUM, 1 - 1 / max(steps / 10, 20))
+    return Schedule(
+        method=recipe.method,
+        patches=patches,
+        batch=batch,
+        steps=steps,
+        warm_up_steps=0 if paper else int(_WARM_UP * steps),
+        learning_rate=recipe.learning_rate or _RATE_PER_QUERY * batch,
+        temperature=0.07 if recipe.method == "mocov1" else 0.2,
+        queue_size=recipe.queue_size or (_QUEUE if paper else min(_QUEUE, max(patches, batch))),
+        key_momentum=momentum,
+    )
