@@ -44,7 +44,8 @@ def area_average(source: np.ndarray, rows: Span, columns: Span) -> np.ndarray:
         part = Span(start, min(start + step, rows.stop), rows.ratio)
         strip = source[part.first - rows.first : part.last - rows.first]
         reduced = _weights(part, 1) @ strip.reshape(len(strip), -1).astype(np.float32)
-        result[start - rows.start : part.stop - rows.start] = (across @ reduced.T + 0.5).T
+        rounded = (across @ reduced.T + 0.5).astype(np.uint8)
+        result[start - rows.start : part.stop - rows.start] = rounded.T
     return result.reshape(len(result), -1, 3)
 
 

@@ -10,7 +10,7 @@ import simplejpeg
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffFile
 
 from featstore.errors import SlideError
-from featstore.slides.reader import WHITE, Box, Pixels, white
+from featstore.slides.reader import WHITE, Box, Pixels
 
 MAX_SEGMENT_PIXELS = 200_000_000
 """The largest compressed tile or strip, since one is decoded whole."""
@@ -38,7 +38,7 @@ class TiffReader:
         self._segment = functools.lru_cache(slots)(self._decode)
 
     def read(self, level: int, box: Box) -> Pixels:
-        result = Pixels(white(box), [])
+        result = Pixels(np.empty((*box.shape, 3), np.uint8), [])
         for plane, (page, first, channels) in enumerate(self._levels[level]):
             layout = page.keyframe
             if _is_plain(layout):
@@ -52,8 +52,8 @@ class TiffReader:
                 segment = self._segment(level, plane, first + row * across + column)
                 if segment is None:
                     result.damage.append(part)
-                else:
-                    result.rgb[(*part.within(box), channels)] = segment[part.within(cell)]
+                values = WHITE if segment is None else segment[part.within(cell)]
+                result.rgb[(*part.within(box), channels)] = values
         return result
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from featstore.stain.fit import stain_vectors
+from featstore.stain.fit import DENSITY, stain_vectors
 from featstore.stain.unmix import CONCENTRATION_PENALTY, unmix, unmixing
 from featstore.store.records import StainFit
 from featstore.store.space import Stains
@@ -16,8 +16,9 @@ class Repainter:
 
     def __init__(self, fit: StainFit, target: Stains, device: torch.device) -> None:
         unmixer = unmixing(stain_vectors(fit.stains), CONCENTRATION_PENALTY)
-        mixer = -stain_vectors(target).T * np.array(fit.gain)
+        mixer = -stain_vectors(target).T * np.array(fit.gain) / np.log(2)  # for exp2
         self._unmixer = torch.tensor(unmixer, dtype=torch.float32, device=device)
+        self._density = torch.tensor(DENSITY, dtype=torch.float32, device=device)
         self._mixer = torch.tensor(mixer, dtype=torch.float32, device=device)
 
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
@@ -26,7 +27,7 @@ class Repainter:
         result = torch.empty(pixels.shape, dtype=torch.uint8, device=image.device)
         run = _CPU_PIXELS if image.is_cpu else pixels.shape[1]
         for part, out in zip(pixels.split(run, 1), result.split(run, 1), strict=True):
-            light = part.to(torch.float32, memory_format=torch.contiguous_format)
-            density = light.clamp_(min=1).div_(255).log_().neg_()
-            out.copy_((self._mixer @ unmix(density, self._unmixer)).exp_().mul_(255).round_())
+            density = self._density.index_select(0, part.int().reshape(-1)).view(3, -1)
+            light = (self._mixer @ unmix(density, self._unmixer)).exp2_().mul_(255).round_()
+            out.copy_(light.short())  # on a CPU, floats become bytes fastest by way of int16
         return result.view(image.shape)

@@ -26,7 +26,7 @@ _MIN_PIXELS = 200
 _MAX_TARGET_PIXELS = 1_000_000
 
 _LEVELS = np.arange(256) / 255
-_DENSITY = -np.log(np.maximum(_LEVELS, 1 / 255))
+DENSITY = -np.log(np.maximum(_LEVELS, 1 / 255))
 _LINEAR = np.where(_LEVELS <= 0.04045, _LEVELS / 12.92, ((_LEVELS + 0.055) / 1.055) ** 2.4)
 _TISSUE_LUMINANCE = ((80 + 16) / 116) ** 3  # CIELAB lightness 80
 
@@ -92,7 +92,7 @@ def _colour_bins(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     bins = red << 12 | green << 6 | blue
     counts = np.bincount(bins)
     used = np.flatnonzero(counts)
-    sums = np.array([np.bincount(bins, _DENSITY[channel])[used] for channel in pixels.T])
+    sums = np.array([np.bincount(bins, DENSITY[channel])[used] for channel in pixels.T])
     return sums / counts[used], counts[used] / len(pixels)
 
 
@@ -133,7 +133,7 @@ def _learn_vectors(pixels: np.ndarray) -> np.ndarray | None:
 
 def _with_strength(vectors: np.ndarray, pixels: np.ndarray) -> Stains:
     vectors = vectors.round(4)
-    amounts = unmix(_DENSITY[pixels.T], unmixing(vectors, CONCENTRATION_PENALTY))
+    amounts = unmix(DENSITY[pixels.T], unmixing(vectors, CONCENTRATION_PENALTY))
     h, e = np.percentile(amounts, 99, axis=1).round(4) if len(pixels) else np.zeros(2)
     haematoxylin, eosin = vectors.tolist()
     return Stains(haematoxylin=haematoxylin, eosin=eosin, strength=(h, e))
