@@ -15,7 +15,7 @@ from torch import Tensor, dtype
 from featstore.encoders.resnet import CPU_BATCH, has_onednn
 from featstore.errors import FeatstoreError, SettingsError
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,13 @@ def keep_freed_memory(most: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, most)
-        libc.mallopt(_M_TOP_PAD, 64 << 20)
+        libc.mallopt(_M_TOP_PAD, most // 16)
 
 
 @contextmanager
 def tuned_process() -> Iterator[None]:
     """Sets the process up for extraction."""
-    keep_freed_memory(128 << 20)
+    keep_freed_memory(64 << 20)
     with one_thread_per_call():
         yield
 

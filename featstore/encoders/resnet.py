@@ -4,8 +4,8 @@ This computes what torchvision's ResNet-50 does, from the same tensors. It is sp
 fusing each ReLU and residual sum into its convolution takes a CPU to its arithmetic limit.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ INPUT_MEAN = (0.485, 0.456, 0.406)
 INPUT_STD = (0.229, 0.224, 0.225)
 CPU_BATCH = 4
 """One small batch per core stays in that core's cache, and no core waits for another."""
+
+Value = TypeVar("Value")
 
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _NORM_EPSILON = 1e-5
@@ -32,10 +34,10 @@ class Layer(NamedTuple):
     stride: int = 1
 
 
-_STEM = Layer("conv1", "bn1", (64, 3, 7, 7), 224, 2)
+STEM = Layer("conv1", "bn1", (64, 3, 7, 7), 224, 2)
 
 
-def _bottlenecks() -> Iterator[list[Layer]]:
+def bottlenecks() -> Iterator[list[Layer]]:
     """Each block's three layers, and a fourth where its shortcut has one."""
     inputs, side = 64, 56
     for stage, blocks in enumerate((3, 4, 6, 3)):
@@ -56,21 +58,34 @@ def _bottlenecks() -> Iterator[list[Layer]]:
 def tensor_shapes() -> dict[str, tuple[int, ...]]:
     """The tensors that make up a backbone."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for layer in (_STEM, *(layer for block in _bottlenecks() for layer in block)):
+    for layer in (STEM, *(layer for block in bottlenecks() for layer in block)):
         shapes[f"{layer.conv}.weight"] = layer.shape
         shapes |= {f"{layer.norm}.{part}": layer.shape[:1] for part in _NORM_PARTS}
     return shapes
+
+
+def folded(tensors: Mapping[str, Tensor], layer: Layer) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one convolution that does the batch norm's work too."""
+    gamma, beta, mean, variance = (tensors[f"{layer.norm}.{part}"] for part in _NORM_PARTS)
+    gain = gamma / torch.sqrt(variance + _NORM_EPSILON)
+    return tensors[f"{layer.conv}.weight"] * gain[:, None, None, None], beta - mean * gain
+
+
+def through_blocks(x: Value, blocks: Sequence[Sequence[Callable[..., Value]]]) -> Value:
+    """The residual stages, given a convolution for each layer of `bottlenecks`."""
+    for narrow, spatial, widen, *shortcut in blocks:
+        inner = spatial(narrow(x))
+        x = widen(inner, onto=shortcut[0](x, relu=False) if shortcut else x)
+    return x
 
 
 class _Conv:
     def __init__(
         self, tensors: Mapping[str, Tensor], layer: Layer, device: torch.device, dtype: torch.dtype
     ) -> None:
-        gamma, beta, mean, variance = (tensors[f"{layer.norm}.{part}"] for part in _NORM_PARTS)
-        gain = gamma / torch.sqrt(variance + _NORM_EPSILON)
-        weight = tensors[f"{layer.conv}.weight"] * gain[:, None, None, None]
+        weight, bias = folded(tensors, layer)
         self.weight = weight.to(device, dtype, memory_format=torch.channels_last)
-        self.bias = (beta - mean * gain).to(device, dtype)
+        self.bias = bias.to(device, dtype)
         self.stride, self.padding = [layer.stride] * 2, [layer.shape[-1] // 2] * 2
 
     def __call__(self, x: Tensor, *, relu: bool = True, onto: Tensor | None = None) -> Tensor:
@@ -110,14 +125,22 @@ class Backbone:
     """(N, 3, H, W) float32 pixels from 0 to 255, to (N, 2048) float32. Safe across threads."""
 
     def __init__(
-        self, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+        self,
+        tensors: Mapping[str, Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        watch: Callable[[Layer, Tensor], Tensor] | None = None,
     ) -> None:
-        conv = _OneDnnConv if device.type == "cpu" and has_onednn() else _Conv
+        """`watch` is shown each layer's output, and returns it."""
+        kind = _OneDnnConv if device.type == "cpu" and has_onednn() else _Conv
+
+        def conv(layer: Layer) -> Callable[..., Tensor]:
+            run = kind(tensors, layer, device, dtype)
+            return (lambda x, **how: watch(layer, run(x, **how))) if watch else run
+
         self.dtype = dtype
-        self._stem = conv(tensors, _STEM, device, dtype)
-        self._blocks = [
-            [conv(tensors, layer, device, dtype) for layer in block] for block in _bottlenecks()
-        ]
+        self._stem = conv(STEM)
+        self._blocks = [[conv(layer) for layer in block] for block in bottlenecks()]
         self._mean = 255 * torch.tensor(INPUT_MEAN, device=device)[:, None, None]
         self._std = 255 * torch.tensor(INPUT_STD, device=device)[:, None, None]
 
@@ -126,7 +149,4 @@ class Backbone:
         x = (pixels - self._mean).div_(self._std).to(self.dtype)
         x = self._stem(x.contiguous(memory_format=torch.channels_last))
         x = functional.max_pool2d(x, 3, 2, 1)
-        for narrow, spatial, widen, *shortcut in self._blocks:
-            inner = spatial(narrow(x))
-            x = widen(inner, onto=shortcut[0](x, relu=False) if shortcut else x)
-        return x.mean((2, 3), dtype=torch.float32)
+        return through_blocks(x, self._blocks).mean((2, 3), dtype=torch.float32)
