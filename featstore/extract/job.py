@@ -14,6 +14,7 @@ from featstore.errors import SettingsError, StoreError
 from featstore.extract import settings
 from featstore.extract.extractor import Extractor
 from featstore.extract.inputs import SlidePaths, gather
+from featstore.extract.like import Owner, overlap_like, recipe_like
 from featstore.extract.probe import require_probe
 from featstore.extract.progress import Outcome, Progress, Summary, Tally
 from featstore.extract.recipe import Recipe, choose_recipe
@@ -22,8 +23,9 @@ from featstore.extract.settings import DEFAULT_ENCODER, SCALES, PathLike, ScaleC
 from featstore.extract.watch import Arrivals, Watch
 from featstore.slides.discovery import SlideSource
 from featstore.slides.grid import stride_um
-from featstore.store import Store
+from featstore.store import Store, StoreLike
 from featstore.store.creation import ensure_store, find_store
+from featstore.store.models import open_store_or_model
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -39,11 +41,12 @@ def extract(
     slides: SlidePaths,
     store: PathLike,
     *,
-    scales: ScaleChoice = SCALES,
-    encoder: EncoderChoice = DEFAULT_ENCODER,
+    like: StoreLike | None = None,
+    scales: ScaleChoice | None = None,
+    encoder: EncoderChoice | None = None,
     stain: str | None = None,
     stain_target: PathLike | None = None,
-    overlap: float = 0.0,
+    overlap: float | None = None,
     annotations: PathLike | None = None,
     regions_only: bool = False,
     mpp: float | None = None,
@@ -70,16 +73,23 @@ def extract(
         raise SettingsError("--regions-only needs outlines: give --annotations or a --manifest.")
     if not settle >= 0:
         raise SettingsError(f"--settle is a number of seconds, not {settle:g}.")
+    owner = None if like is None else open_store_or_model(like)
+    overlap = overlap_like(owner) if overlap is None else overlap
     rules = Rules(stride_um(settings.check_overlap(overlap)), regions_only, mpp, repair)
     workers = _local_workers(workers, scheduler, device)
     look = partial(
         gather, slides, manifest=manifest, annotations=annotations, mpp=mpp, watching=watch
     )
     inputs = look()
-    recipe = choose_recipe(scales, encoder, stain, stain_target, precision)
+    if owner is None:
+        scales = SCALES if scales is None else scales
+        encoder = DEFAULT_ENCODER if encoder is None else encoder
+        recipe = choose_recipe(scales, encoder, stain, stain_target, precision)
+    else:
+        recipe = recipe_like(owner, scales, encoder, stain, stain_target, precision)
     tally = Tally(len(recipe.scales), progress)
     with ExitStack() as held:
-        start = partial(_start, held, recipe, store, device, workers, scheduler, stop)
+        start = partial(_start, held, recipe, owner, store, device, workers, scheduler, stop)
         opened, runner = find_store(store), None
         if opened is not None:
             opened.require_space(recipe.space, "this run")
@@ -113,6 +123,7 @@ def _local_workers(workers: int | None, scheduler: object, device: str) -> int |
 def _start(
     held: ExitStack,
     recipe: Recipe,
+    like: Owner | None,
     location: PathLike,
     device: str,
     workers: int | None,
@@ -124,6 +135,8 @@ def _start(
     with ExitStack() as probing:
         extractor = Extractor(recipe, pick_device(device if here else "cpu"), stop)
         probe = (held if here else probing).enter_context(extractor).probe()
+    if like is not None:
+        require_probe(like, probe, "This machine")
     store = ensure_store(location, recipe.space, probe, recipe.pretraining)
     require_probe(store, probe, "This machine")
     if here:

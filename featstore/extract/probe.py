@@ -17,8 +17,9 @@ from featstore.extract.survey import survey
 from featstore.slides.grid import PATCH_PX
 from featstore.slides.reader import ArrayReader
 from featstore.slides.slide import Slide
-from featstore.store import Geometry, Store
-from featstore.store.space import PROBE_COSINE, lowest_cosine
+from featstore.store import Geometry
+from featstore.store.likeness import HasFeatures, probe_cosine
+from featstore.store.space import PROBE_COSINE
 
 _SLIDES = ((0.61, 1.0, 1.0), (0.83, 1.7, 0.6), (1.0, 0.6, 1.4))  # µm/px, fineness, darkness
 _SIDE_UM = 384
@@ -38,9 +39,10 @@ def compute_probe(
     return embedder.exactly({s: torch.cat([pixels[s] for pixels in cut]) for s in scales})
 
 
-def require_probe(store: Store, probe: dict[str, np.ndarray], who: str) -> None:
-    for scale, stored in store.probe.items():
-        if (cosine := lowest_cosine(stored, probe[scale])) < PROBE_COSINE:
+def require_probe(store: HasFeatures, probe: dict[str, np.ndarray], who: str) -> None:
+    stored = store.probe
+    for scale in probe:
+        if (cosine := probe_cosine(stored.get(scale), probe[scale])) < PROBE_COSINE:
             raise FeatureSpaceError(
                 f"{who} does not reproduce the features of {store.name}: at {scale} the "
                 f"probe's cosine is {cosine:.5f}, and {PROBE_COSINE} is needed. Use the versions "

@@ -72,6 +72,11 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     "--store", required=True, metavar="STORE", help="The folder or s3:// URL to make or add to."
 )
 @slide_options
+@click.option(
+    "--like",
+    metavar="STORE|MODEL",
+    help="Take the scales, weights, stain and overlap from another lab's store or model.",
+)
 @click.option("--scales", metavar="LIST", help="Magnifications to embed.  [default: 2.5,5,10]")
 @click.option(
     "--encoder",
