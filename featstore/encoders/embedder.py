@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from featstore.encoders.device import Device
+from featstore.encoders.int8 import Int8Backbone
 from featstore.encoders.resnet import Backbone
 from featstore.encoders.weights import Encoder
+from featstore.errors import FeatureSpaceError
 from featstore.store.space import lowest_cosine
 
 MIN_COSINE = 0.999
@@ -22,6 +24,10 @@ CHECKED_PATCHES = 8
 """Per scale and job."""
 
 _CLEAR_PASS = 0.9995  # after a narrower one, the next slide is checked too
+
+_INT8_COSINE = 0.95
+
+_Network = Backbone | Int8Backbone
 
 _GPU_BATCH_STEP = 32  # cuDNN plans anew for each batch size, so few sizes are used
 
@@ -45,9 +51,12 @@ class Embedder:
         self.batch = device.batch
         self._timed = timed
         self._encoders = encoders
-        self._backbones: dict[tuple[str, torch.dtype], Backbone] = {}
+        self._backbones: dict[tuple[str, torch.dtype], _Network] = {}
         fast = () if precision == "float32" else device.fast_types
-        self._types = {scale: [*fast, torch.float32] for scale in encoders}
+        self._types = {
+            scale: [torch.int8, torch.float32] if encoder.int8_ranges else [*fast, torch.float32]
+            for scale, encoder in encoders.items()
+        }
         self._checked = 0
         self._pool = thread_pool(device.streams, "encode")
 
@@ -87,19 +96,29 @@ class Embedder:
             types = self._types[scale]
             while len(types) > 1:
                 got = np.concatenate(list(self._map(scale, types[0], patches[scale])))
-                if (cosine := lowest_cosine(got, expected)) >= MIN_COSINE:
+                cosine = lowest_cosine(got, expected)
+                if types[0] == torch.int8:  # a feature space, which nothing can stand in for
+                    _require_int8(cosine, self._encoders[scale])
+                    break
+                if cosine >= MIN_COSINE:
                     if cosine < _CLEAR_PASS:
                         self._checked = 0
                     break
                 types.pop(0)
         if not self.unchecked():
-            used = {(e.digest, self._types[scale][0]) for scale, e in self._encoders.items()}
+            used = {self._key(scale, types[0]) for scale, types in self._types.items()}
             self._backbones = {key: b for key, b in self._backbones.items() if key in used}
 
-    def _backbone(self, scale: str, dtype: torch.dtype) -> Backbone:
+    def _key(self, scale: str, dtype: torch.dtype) -> tuple[str, torch.dtype]:
+        """Scales with one key share a network."""
         encoder = self._encoders[scale]
-        key = encoder.digest, dtype
-        if key not in self._backbones:
+        return f"{encoder.digest} {encoder.int8_ranges if dtype == torch.int8 else ''}", dtype
+
+    def _backbone(self, scale: str, dtype: torch.dtype) -> _Network:
+        encoder, key = self._encoders[scale], self._key(scale, dtype)
+        if key not in self._backbones and dtype == torch.int8:
+            self._backbones[key] = Int8Backbone(encoder.tensors, encoder.int8_ranges or {})
+        elif key not in self._backbones:
             self._backbones[key] = Backbone(encoder.tensors, self.device.torch, dtype)
         return self._backbones[key]
 
@@ -107,7 +126,7 @@ class Embedder:
         run = partial(self._run, self._backbone(scale, dtype))
         return self._pool.map(run, patches.split(self.batch))
 
-    def _run(self, backbone: Backbone, patches: Tensor) -> np.ndarray:
+    def _run(self, backbone: _Network, patches: Tensor) -> np.ndarray:
         count = len(patches)
         while count <= self.batch:
             size = (
@@ -121,3 +140,11 @@ class Embedder:
                 if not self.shrink(size):
                     raise
         return np.concatenate([self._run(backbone, part) for part in patches.split(self.batch)])
+
+
+def _require_int8(cosine: float, encoder: Encoder) -> None:
+    if cosine < _INT8_COSINE:
+        raise FeatureSpaceError(
+            f"In int8, {encoder.name} keeps a cosine of only {cosine:.2f} with float32 on these "
+            f"slides, and {_INT8_COSINE} is needed. Leave out --precision int8."
+        )

@@ -36,15 +36,17 @@ class Encoder:
     tensors: dict[str, torch.Tensor]
     digest: str
     pretraining: Pretraining | None = None
+    int8_ranges: dict[str, float] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # For Dask. The receiver takes the digest again, from the tensors that really arrived.
-        return _received, (self.name, safetensors.torch.save(self.tensors), self.pretraining)
+        data = safetensors.torch.save(self.tensors)
+        return _received, (self.name, data, self.pretraining, self.int8_ranges)
 
 
-def _received(name: str, data: bytes, pretraining: Pretraining | None) -> Encoder:
+def _received(name: str, data: bytes, *rest: Any) -> Encoder:
     tensors = safetensors.torch.load(data)
-    return Encoder(name, tensors, _digest(tensors), pretraining)
+    return Encoder(name, tensors, _digest(tensors), *rest)
 
 
 def load_encoders(choice: EncoderChoice, scales: Sequence[str]) -> dict[str, Encoder]:

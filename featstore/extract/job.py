@@ -17,6 +17,7 @@ from featstore.extract.inputs import SlidePaths, gather
 from featstore.extract.like import Owner, overlap_like, recipe_like
 from featstore.extract.probe import require_probe
 from featstore.extract.progress import Outcome, Progress, Summary, Tally
+from featstore.extract.quantise import int8_device, quantised
 from featstore.extract.recipe import Recipe, choose_recipe
 from featstore.extract.rules import Rules
 from featstore.extract.settings import DEFAULT_ENCODER, SCALES, PathLike, ScaleChoice
@@ -76,6 +77,8 @@ def extract(
     owner = None if like is None else open_store_or_model(like)
     overlap = overlap_like(owner) if overlap is None else overlap
     rules = Rules(stride_um(settings.check_overlap(overlap)), regions_only, mpp, repair)
+    if precision == "int8" or (owner is not None and owner.space.numbers == "int8"):
+        device = int8_device(device)
     workers = _local_workers(workers, scheduler, device)
     look = partial(
         gather, slides, manifest=manifest, annotations=annotations, mpp=mpp, watching=watch
@@ -87,10 +90,13 @@ def extract(
         recipe = choose_recipe(scales, encoder, stain, stain_target, precision)
     else:
         recipe = recipe_like(owner, scales, encoder, stain, stain_target, precision)
+    opened, runner = find_store(store), None
+    if recipe.precision == "int8":
+        known = owner if owner is not None else opened
+        recipe = quantised(recipe, None if known is None else known.space, inputs)
     tally = Tally(len(recipe.scales), progress)
     with ExitStack() as held:
         start = partial(_start, held, recipe, owner, store, device, workers, scheduler, stop)
-        opened, runner = find_store(store), None
         if opened is not None:
             opened.require_space(recipe.space, "this run")
         if opened is None or watch:

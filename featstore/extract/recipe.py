@@ -1,6 +1,7 @@
 """Encoders and stain together: all that decides what a patch's embedding is."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from featstore.encoders.resnet import INPUT_MEAN, INPUT_STD, WIDTH
 from featstore.encoders.weights import Encoder, EncoderChoice, load_encoders
@@ -31,7 +32,12 @@ class Recipe:
     def space(self) -> FeatureSpace:
         scales = {
             scale: ScaleSpace(
-                mpp=scale_mpp(scale), patch_px=PATCH_PX, dim=WIDTH, encoder=e.name, weights=e.digest
+                mpp=scale_mpp(scale),
+                patch_px=PATCH_PX,
+                dim=WIDTH,
+                encoder=e.name,
+                weights=e.digest,
+                int8_ranges=e.int8_ranges,
             )
             for scale, e in self.encoders.items()
         }
@@ -42,7 +48,12 @@ class Recipe:
             input_std=INPUT_STD,
             stain=self.stain.method,
             stain_target=self.stain.target,
+            numbers="int8" if self.precision == "int8" else "float",
         )
+
+    def with_ranges(self, ranges: Mapping[str, dict[str, float] | None]) -> "Recipe":
+        encoders = {s: replace(e, int8_ranges=ranges[s]) for s, e in self.encoders.items()}
+        return replace(self, encoders=encoders)
 
 
 def choose_recipe(
@@ -52,7 +63,7 @@ def choose_recipe(
     stain_target: PathLike | None = None,
     precision: str = "auto",
 ) -> Recipe:
-    settings.require_one_of("precision", precision, ("auto", "float32"))
+    settings.require_one_of("precision", precision, ("auto", "float32", "int8"))
     encoders = load_encoders(encoder, settings.choose_scales(scales))
     trained = _pretraining(encoders).values()
     return Recipe(encoders, settings.stain_for(stain, stain_target, trained), precision)

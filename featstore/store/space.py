@@ -77,6 +77,8 @@ class ScaleSpace(Frozen):
     dim: int = Field(gt=0, le=MAX_DIM)
     encoder: str
     weights: str | None = None
+    int8_ranges: dict[str, PositiveFloat] | None = None
+    """With the weights, these fix an int8 encoder: each layer's largest output."""
 
     @property
     def side_um(self) -> float:
@@ -121,6 +123,8 @@ class FeatureSpace(Frozen):
             a, b = self.scales[name], other.scales[name]
             if (a.weights or a.encoder) != (b.weights or b.encoder):
                 compare(f"encoder at {name}", a.describe_encoder(), b.describe_encoder())
+            if a.int8_ranges and b.int8_ranges and a.int8_ranges != b.int8_ranges:
+                found.append(f"int8 ranges at {name}: measured on other tissue (see --like)")
             compare(f"vector width at {name}", a.dim, b.dim)
             compare(f"µm/px at {name}", a.mpp, b.mpp)
             compare(f"patch size at {name}", a.patch_px, b.patch_px)

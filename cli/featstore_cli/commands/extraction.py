@@ -90,8 +90,9 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option("--device", help="auto, cpu, cuda or cuda:N.  [default: auto]")
 @click.option(
     "--precision",
-    type=click.Choice(["auto", "float32"]),
-    help="auto is the fastest arithmetic that keeps cosine 0.999 with float32.  [default: auto]",
+    type=click.Choice(["auto", "float32", "int8"]),
+    help="auto is the fastest arithmetic that keeps cosine 0.999 with float32. "
+    "int8 is faster still on a CPU, and a feature space of its own.  [default: auto]",
 )
 @click.option(
     "--workers",

@@ -1,0 +1,73 @@
+"""`--precision int8`: where each encoder's ranges come from."""
+
+import json
+from collections.abc import Mapping
+from importlib.resources import files
+
+import torch
+
+from featstore.encoders.device import pick_device
+from featstore.encoders.embedder import Embedder, thread_pool
+from featstore.encoders.int8 import calibrate, has_int8
+from featstore.errors import FeatstoreError, SettingsError, SlideError
+from featstore.extract.inputs import Inputs
+from featstore.extract.patches import PatchCutter
+from featstore.extract.recipe import Recipe
+from featstore.extract.survey import survey
+from featstore.slides.grid import PATCH_PX, spread_order
+from featstore.slides.slide import open_slide
+from featstore.store import FeatureSpace
+
+_LOCATIONS, _PER_SLIDE = 48, 12
+
+
+def int8_device(device: str) -> str:
+    if device not in ("auto", "cpu"):
+        raise SettingsError("--precision int8 runs on CPUs. On a GPU the default is faster.")
+    return "cpu"
+
+
+def quantised(recipe: Recipe, known: FeatureSpace | None, inputs: Inputs) -> Recipe:
+    """The recipe with ranges: those `known`, or built in, or else measured on the first slides."""
+    if not has_int8():
+        raise FeatstoreError("--precision int8 needs a CPU with AVX-512 VNNI. Leave it out here.")
+    built_in = json.loads(files("featstore.encoders").joinpath("int8_ranges.json").read_bytes())
+    ranges = {scale: built_in.get(encoder.digest) for scale, encoder in recipe.encoders.items()}
+    for scale, stored in known.scales.items() if known else ():
+        if scale in ranges and stored.int8_ranges:
+            ranges[scale] = stored.int8_ranges
+    if all(ranges.values()):
+        return recipe.with_ranges(ranges)
+    patches = _sample(recipe, inputs)
+    for scale, encoder in recipe.encoders.items():
+        ranges[scale] = ranges[scale] or calibrate(encoder.tensors, patches[scale])
+    recipe = recipe.with_ranges(ranges)
+    embedder = Embedder(recipe.encoders, pick_device("cpu"))
+    try:
+        embedder.check(patches)  # before a store is made for an encoder that int8 would ruin
+    finally:
+        embedder.close()
+    return recipe
+
+
+def _sample(recipe: Recipe, inputs: Inputs) -> Mapping[str, torch.Tensor]:
+    cut: list[dict[str, torch.Tensor]] = []
+    count = 0
+    with thread_pool(2, "read") as readers:
+        cutter = PatchCutter(recipe.scales, recipe.stain, pick_device("cpu"), readers)
+        for source in sorted(inputs.sources, key=lambda source: source.id):
+            try:
+                with open_slide(source.path, mpp=source.mpp, fallback_mpp=inputs.mpp) as slide:
+                    found = survey(slide, PATCH_PX, recipe.stain)
+                    centers = found.centers[spread_order(found.centers)[:_PER_SLIDE]]
+                    cut += [step.pixels for step in cutter.cut(found, centers)]
+            except (SlideError, OSError):
+                continue  # it is reported in its turn
+            if (count := count + len(centers)) >= _LOCATIONS:
+                break
+    if not cut:
+        raise FeatstoreError(
+            "--precision int8 has to measure this encoder on real tissue, and found none. "
+            "Start with some readable slides, or give --like a store that has its ranges."
+        )
+    return {scale: torch.cat([part[scale] for part in cut]) for scale in recipe.scales}
