@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from featstore.errors import DamagedStoreError, StoreError
+from featstore.errors import DamagedStoreError, FeatstoreError, StoreError
 
 _PLAIN_FILE = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)  # a pipe would block
 
@@ -168,6 +168,26 @@ class Folder:
                 f"Cannot write to {self.name}: {error.strerror}. Finished slides are safe. "
                 "Check the disk's free space and permissions, then run the command again."
             ) from error
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """A hidden place to write to. The file appears at `path` once it is complete and safe."""
+    staged = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield staged
+            with staged.open("r+b") as file:
+                os.fsync(file.fileno())
+            staged.replace(path)
+        finally:
+            staged.unlink(missing_ok=True)
+    except OSError as error:
+        raise FeatstoreError(
+            f"Cannot write {path}: {error.strerror or error}. "
+            "Check the disk's free space and permissions."
+        ) from error
 
 
 def _write_synced(path: Path, data: bytes | memoryview) -> None:

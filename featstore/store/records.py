@@ -1,7 +1,9 @@
 """What a store says about itself and about each slide."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
+import xxhash
 from pydantic import (
     AfterValidator,
     Field,
@@ -126,6 +128,11 @@ class SlideRecord(Frozen):
     @property
     def rows(self) -> int:
         return self.arrays["centers"].shape[0] if "centers" in self.arrays else 0
+
+    def content(self, scales: Iterable[str]) -> str | None:
+        """Stands for the slide's features at these scales, under any id. `None` without rows."""
+        checksums = sorted(self.arrays[scale].checksum for scale in scales if scale in self.arrays)
+        return xxhash.xxh3_128_hexdigest("".join(checksums).encode()) if checksums else None
 
 
 class Failure(Frozen):

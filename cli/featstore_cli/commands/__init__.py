@@ -8,7 +8,16 @@ from typing import Any
 import click
 
 from featstore.errors import FeatstoreError, SettingsError
-from featstore_cli.commands import annotate, checkup, demo, extraction, heads, pretraining, stores
+from featstore_cli.commands import (
+    annotate,
+    checkup,
+    demo,
+    extraction,
+    heads,
+    pretraining,
+    sharing,
+    stores,
+)
 
 
 class _Commands(click.Group):
@@ -40,5 +49,9 @@ main.add_command(heads.train)
 main.add_command(heads.score)
 main.add_command(pretraining.pretrain)
 main.add_command(pretraining.compare)
+main.add_command(sharing.pack)
+main.add_command(sharing.merge)
+main.add_command(sharing.export)
+main.add_command(sharing.import_)
 main.add_command(demo.demo)
 main.add_command(checkup.benchmark)

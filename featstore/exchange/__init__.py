@@ -1,0 +1,8 @@
+"""Sharing stores and models between labs, and moving features in and out of other tools."""
+
+from featstore.exchange.exporting import Exported, export
+from featstore.exchange.importing import Imported, import_features
+from featstore.exchange.merging import Merged, merge
+from featstore.exchange.packing import Packed, pack
+
+__all__ = ["Exported", "Imported", "Merged", "Packed", "export", "import_features", "merge", "pack"]

@@ -1,0 +1,92 @@
+"""What a pack reveals and what it lacks, in words, for its sender to read before sending."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from featstore.exchange.selection import Facts
+from featstore.store import FeatureSpace, SlideRecord, Store
+from featstore.store.layout import LABELS, encoder_file
+from featstore.store.models import ModelFiles
+from featstore.store.names import some
+from featstore.store.space import ordered_scales
+
+
+def of_store(
+    space: FeatureSpace,
+    sent: Mapping[str, SlideRecord],
+    facts: Facts,
+    classes: Collection[str],
+    added: Collection[str],
+) -> list[str]:
+    """`sent` has the pack's records by the slides' ids in the store."""
+    records = list(sent.values())
+    renamed = all(slide != record.id for slide, record in sent.items())
+    kind = "pseudonyms" if renamed else "ids, as they are"
+    patients = sorted({record.patient for record in records if record.patient})
+    origins = sorted({record.origin for record in records if record.origin})
+    having = {name for record in records for name in record.arrays}
+    lines = [
+        f"Features at {', '.join(ordered_scales(space.scales))} and positions of "
+        f"{sum(record.rows for record in records):,} locations. Whoever has a slide, or its "
+        "features, can recognise it by them",
+        f"{len(records):,} slide {kind}: {some((record.id for record in records), 3)}",
+        patients and f"{len(patients):,} patient {kind}: {some(patients, 3)}",
+        "Each slide's µm/px" + (", size, stain colours and tissue mask" * ("mask" in having)),
+        not renamed and "A fingerprint of each slide's file",
+        "thumbnail" in having and "Thumbnails, which also show any writing on the scanned glass",
+        classes and f"Outlines of {some(sorted(classes), 10)}",
+        facts.columns and f"Labels of {len(facts.cells):,} slides: {', '.join(facts.columns)}",
+        origins and f"Origins: {some(origins, 10)}",
+        any(record.pretrained for record in records) and "Which slides the encoder was trained on",
+        *_recipe(space, added),
+    ]
+    return [line for line in lines if isinstance(line, str)]
+
+
+def of_model(model: ModelFiles, files: Collection[str]) -> list[str]:
+    document = model.document
+    return [
+        f"The weights of its {document.get('head')} heads, and its thresholds and settings",
+        f"The target {document.get('settings', {}).get('target')!r}, its classes "
+        f"({some(document.get('classes', ()), 10)}) and the region {document.get('region')!r}",
+        "The mean and spread of the training slides' features, over all slides",
+        *_recipe(model.space, files),
+    ]
+
+
+def store_notes(
+    store: Store,
+    scales: Sequence[str],
+    sent: Mapping[str, SlideRecord],
+    facts: Facts,
+    added: Collection[str],
+) -> list[str]:
+    notes = weights_notes(store.space.at(scales), added)
+    if unknown := [s for s, record in sent.items() if s != record.id and not record.patient]:
+        notes.append(
+            f"No patient is known for {len(unknown):,} slide(s) ({some(unknown, 3)}), so the "
+            "receiver cannot keep a patient's slides in one fold. Give --slide-table."
+        )
+    if facts.columns and (unlabelled := [slide for slide in sent if slide not in facts.cells]):
+        notes.append(f"{len(unlabelled):,} slide(s) have no label row: {some(unlabelled, 3)}.")
+    if LABELS in store.attachments and not facts.columns:
+        notes.append(f"Its labels stay behind. To pass them on, give --labels {store.name}.")
+    if failed := store.failures():
+        notes.append(f"{len(failed):,} slide(s) that failed to extract are left out.")
+    return notes
+
+
+def weights_notes(space: FeatureSpace, files: Collection[str]) -> list[str]:
+    needed = {
+        scale.describe_encoder()
+        for name, scale in space.scales.items()
+        if scale.weights and "/" not in scale.encoder and encoder_file(name) not in files
+    }
+    advice = "To add slides, the receiver also needs {}. --encoder packs the weights too."
+    return [advice.format(some(sorted(needed)))] if needed else []
+
+
+def _recipe(space: FeatureSpace, files: Collection[str]) -> list[str]:
+    names = some(sorted({scale.encoder for scale in space.scales.values()}))
+    shipped = [scale for scale in ordered_scales(space.scales) if encoder_file(scale) in files]
+    weights = [f"The encoder's weights at {', '.join(shipped)}"] if shipped else []
+    return [f"The recipe, with the encoder's name: {names}", *weights]

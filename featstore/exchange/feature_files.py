@@ -1,0 +1,140 @@
+"""The HDF5 files of CLAM, TRIDENT and STAMP: their arrays, and what they say about them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from featstore.errors import FeatstoreError
+from featstore.exchange.exporting import LEVEL0_MPP
+from featstore.store.records import MAX_ROWS
+from featstore.store.space import MAX_DIM, Frozen
+
+if TYPE_CHECKING:
+    import h5py
+
+DATASETS = {"clam": "features", "trident": "features", "stamp": "feats"}
+Unit = Literal["level0", "um", "patch"]
+
+_MAX_GROWTH, _ALLOWANCE = 50, 2**26  # how far an honest file's arrays outgrow the file
+
+
+class FeatureFileError(FeatstoreError):
+    """One feature file cannot be read; others are not affected."""
+
+
+class Statement(Frozen):
+    """What a file says of its features. `None` stands for what it does not say."""
+
+    dim: PositiveInt
+    coords: Unit | None
+    encoder: str | None = None
+    patch_size: PositiveInt | None = None
+    scale: PositiveFloat | None = None
+    """The patches' magnification, where 10 means 1 µm/px."""
+    mpp: PositiveFloat | None = None
+    side: PositiveFloat | None = None
+    """Of a patch, in the unit of the coordinates."""
+    size: tuple[PositiveInt, PositiveInt] | None = None
+
+
+def read_statement(path: Path, format: str) -> Statement:
+    with _opened(path, format) as (file, features, coords):
+        if format == "clam":
+            return Statement(dim=features.shape[1], coords="level0")
+        if format == "trident":
+            return _trident(path, features, _attributes(coords))
+        return _stamp(features, _attributes(file))
+
+
+def read_arrays(path: Path, format: str) -> tuple[np.ndarray, np.ndarray]:
+    """(N, D) features, and (N, 2) top left corners in the file's unit."""
+    with _opened(path, format) as (_, features, coords):
+        return features[...], coords[...].astype(np.float64)
+
+
+def _trident(path: Path, features: "h5py.Dataset", said: dict[str, Any]) -> Statement:
+    folder = path.resolve().parent.name
+    named = folder.removeprefix("features_") if folder.startswith("features_") else None
+    power, size = (
+        said.get("level0_magnification"),
+        (said.get("level0_width"), said.get("level0_height")),
+    )
+    return Statement(
+        dim=features.shape[1],
+        coords="level0",
+        encoder=_attributes(features).get("encoder") or named,
+        patch_size=said.get("patch_size"),
+        scale=said.get("target_magnification"),
+        mpp=10 / power if power else None,  # TRIDENT's own rule
+        side=said.get("patch_size_level0"),
+        size=size if all(size) else None,
+    )
+
+
+def _stamp(features: "h5py.Dataset", said: dict[str, Any]) -> Statement:
+    if said.get("feat_type", "tile") != "tile":
+        raise ValueError(f"it holds {said['feat_type']} features, not a row per tile")
+    side = said.get("tile_size_um") or (said.get("tile_size") if said.get("unit") == "um" else None)
+    pixels = said.get("tile_size_px")
+    return Statement(
+        dim=features.shape[1],
+        coords="um" if side else None,
+        encoder=said.get("extractor"),
+        patch_size=pixels,
+        scale=10 * pixels / side if side and pixels else None,
+        mpp=said.get(LEVEL0_MPP),
+        side=side,
+    )
+
+
+def _attributes(node: "h5py.HLObject") -> dict[str, Any]:
+    values = {k: v.item() if isinstance(v, np.generic) else v for k, v in node.attrs.items()}
+    return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in values.items()}
+
+
+@contextmanager
+def _opened(
+    path: Path, format: str
+) -> Iterator[tuple["h5py.File", "h5py.Dataset", "h5py.Dataset"]]:
+    import h5py
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            features, coords = (_dataset(file, name) for name in (DATASETS[format], "coords"))
+            if coords.shape != (len(features), 2):
+                raise ValueError(
+                    f"its features are {features.shape}, but its coords {coords.shape}"
+                )
+            yield file, features, coords
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
+        cause = " ".join(str(error).split("\n")[:3])
+        raise FeatureFileError(
+            f"Cannot read {path} as {format.upper()} features: {cause}. "
+            "Check --format, or copy the file again."
+        ) from error
+
+
+def _dataset(file: "h5py.File", name: str) -> "h5py.Dataset":
+    """HDF5 can point into other files, and declare any shape without holding it."""
+    import h5py
+
+    if (link := file.get(name, getlink=True)) is None:
+        raise ValueError(f"it has no `{name}`, only {', '.join(list(file)[:5]) or 'attributes'}")
+    found = file[name] if isinstance(link, h5py.HardLink) else None
+    if not isinstance(found, h5py.Dataset) or found.is_virtual or found.external:
+        raise ValueError(f"`{name}` is not an array that lies in the file itself")
+    shape = found.shape or ()
+    if len(shape) != 2 or found.dtype.kind not in "fiu":
+        raise ValueError(f"`{name}` is {found.dtype} of shape {shape}, not a row of numbers a tile")
+    declared = max(math.prod(shape), math.prod(found.chunks or ())) * found.dtype.itemsize
+    room = _ALLOWANCE + _MAX_GROWTH * file.id.get_filesize()
+    if shape[0] > MAX_ROWS or shape[1] > MAX_DIM or declared > room:
+        raise ValueError(f"`{name}` declares the shape {shape}, which it cannot hold")
+    if found.size and found.id.get_space_status() != h5py.h5d.SPACE_STATUS_ALLOCATED:
+        raise ValueError(f"part of `{name}` was never written")
+    return found

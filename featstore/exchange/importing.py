@@ -1,0 +1,216 @@
+"""`import`: the feature files of CLAM, TRIDENT or STAMP into a store."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from featstore.errors import FeatstoreError, SettingsError
+from featstore.exchange.feature_files import (
+    DATASETS,
+    FeatureFileError,
+    Statement,
+    read_arrays,
+    read_statement,
+)
+from featstore.exchange.selection import PathLike
+from featstore.store import FeatureSpace, Store, scale_name, vectors
+from featstore.store.creation import ensure_store, foreign_space
+from featstore.store.joining import agreed, rows_by_slide
+from featstore.store.names import SlideNames, fold, slide_id, some
+from featstore.store.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
+
+_QUESTIONS = {
+    "encoder": "--encoder NAME: the model that made the features",
+    "patch_size": "--patch-size PX: a patch's side as it was cut, such as 256",
+    "scale": "--scale X: the magnification that it was cut at, such as 20 for 0.5 µm/px",
+    "mpp": "--mpp UM: level 0's µm/px; or --slide-table with a column `mpp`, if slides differ",
+    "coords": "--coords level0|um|patch: level-0 pixels, microns, or pixels at --scale",
+}
+_WRITERS = 4  # they mostly wait for the disk to sync
+
+
+@dataclass
+class Imported:
+    """Slide ids. `failed` maps to reasons."""
+
+    imported: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    empty: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A file, with every question about it answered."""
+
+    id: str
+    path: Path
+    space: FeatureSpace
+    mpp: float
+    unit: float
+    """Level-0 pixels per unit of its coordinates."""
+    side: float
+    """Of a patch, in level-0 pixels."""
+    size: tuple[int, int] | None
+    patient: str | None
+
+
+def import_features(
+    folder: PathLike,
+    store: PathLike,
+    *,
+    format: str,
+    encoder: str | None = None,
+    patch_size: int | None = None,
+    scale: str | float | None = None,
+    mpp: float | None = None,
+    coords: str | None = None,
+    slide_table: PathLike | None = None,
+) -> Imported:
+    """Add the `clam`, `trident` or `stamp` files under `folder` to a new or existing store.
+
+    The keywords are the options of `featstore import`, and supply what the files do not say.
+    A file that cannot be used is listed in `failed`, and the others finish.
+    """
+    if format not in DATASETS:
+        raise SettingsError(f"The format must be one of {', '.join(DATASETS)}, not {format!r}.")
+    power = None if scale is None else float(scale_name(scale).removesuffix("x"))
+    given = {"encoder": encoder, "patch_size": patch_size, "scale": power, "coords": coords}
+    files, result, sources = _find_files(Path(folder).expanduser(), format), Imported(), []
+    mpps, patients = _read_slide_table(slide_table, list(files)) if slide_table else ({}, {})
+    for slide, path in files.items():
+        try:
+            said = read_statement(path, format)
+        except FeatureFileError as error:
+            result.failed[slide] = str(error)
+            continue
+        said = _completed(said, given | {"mpp": mpps.get(slide, mpp)}, path)
+        sources.append(_source(slide, path, said, patients.get(slide)))
+    if not sources:
+        return result
+    first = sources[0]
+    for source in sources:
+        if source.space != first.space:
+            names, advice = (str(first.path), str(source.path)), "Import them into separate stores."
+            first.space.require_same(source.space, names=names, advice=advice)
+    target = ensure_store(store, first.space, probe={}, pretraining={})
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        try:
+            outcomes = list(pool.map(lambda source: _add(source, format, target), sources))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    for source, outcome in zip(sources, outcomes, strict=True):
+        if isinstance(outcome, str):
+            getattr(result, outcome).append(source.id)
+        else:
+            result.failed[source.id] = str(outcome)
+    return result
+
+
+def _find_files(root: Path, format: str) -> dict[str, Path]:
+    """By slide id. The tools keep other HDF5 files, of coordinates alone, beside the features."""
+    paths = [root] if root.is_file() else sorted(root.rglob("[!.]*.h5"))
+    usual = {"clam": "h5_files", "trident": "features_"}.get(format, "")
+    paths = [path for path in paths if path.parent.name.startswith(usual)] or paths
+    if not paths:
+        lacking = " CLAM's pt_files have no positions, so its h5_files are needed."
+        raise FeatstoreError(
+            f"There are no .h5 files in {root} or below it. Check the path."
+            + lacking * (format == "clam")
+        )
+    found = defaultdict(list)
+    for path in paths:
+        found[slide_id(path.stem)].append(path)
+    for slide, own in found.items():
+        if len(own) > 1:
+            raise FeatstoreError(
+                f"Slide {slide} has several files: {some(own)}. "
+                "Give the folder of one encoder and one patch size."
+            )
+    return {slide: own[0] for slide, own in found.items()}
+
+
+def _read_slide_table(path: PathLike, ids: list[str]) -> tuple[dict[str, float], dict[str, str]]:
+    """Each slide's µm/px and patient, where the table has them."""
+    table = read_table(path, {"slide": SLIDE_COLUMNS, "mpp": ("mpp",), "patient": PATIENT_COLUMNS})
+    if "slide" not in table.columns:
+        raise table.no_column(SLIDE_COLUMNS, "Give that name to the column of slide ids.")
+    for row in table.rows:
+        row.cells["slide"] = row.cells["slide"].removesuffix(".h5")  # as in STAMP's own tables
+    mpps, patients = {}, {}
+    for slide, rows in rows_by_slide(table, SlideNames(ids)).items():
+        if patient := agreed(slide, rows, "patient", fold):
+            patients[slide] = patient
+        if text := agreed(slide, rows, "mpp", fold):
+            try:
+                mpps[slide] = float(text.replace(",", "."))
+            except ValueError:
+                raise TableError(f"{rows[0]}: give µm/px as a number, not {text!r}.") from None
+    return mpps, patients
+
+
+def _completed(said: Statement, given: Mapping[str, Any], path: Path) -> Statement:
+    """The options fill the file's gaps. They may rename its encoder, and correct its µm/px."""
+    given = {name: value for name, value in given.items() if value is not None}
+    try:
+        complete = Statement.model_validate(said.model_dump() | given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        option = str(first["loc"][0]).replace("_", "-")
+        raise SettingsError(f"--{option} {first['input']!r}: {first['msg']}.") from error
+    if said.coords == "um" and said.side and complete.patch_size and not said.scale:
+        said = said.model_copy(update={"scale": 10 * complete.patch_size / said.side})
+        complete = complete.model_copy(update={"scale": complete.scale or said.scale})
+    for name in given.keys() - {"encoder", "mpp"}:
+        stated = getattr(said, name)
+        near = name == "scale" and stated and math.isclose(stated, given[name], rel_tol=1e-4)
+        if stated not in (None, given[name]) and not near:
+            option = f"--{name.replace('_', '-')}"
+            raise SettingsError(f"{path} says {stated}, not {given[name]}. Leave out {option}.")
+    if missing := [text for name, text in _QUESTIONS.items() if not getattr(complete, name)]:
+        raise SettingsError(
+            "\n  ".join([f"{path} does not say all that is needed. Give", *missing])
+        )
+    return complete
+
+
+def _source(slide: str, path: Path, said: Statement, patient: str | None) -> _Source:
+    assert said.encoder and said.patch_size and said.scale and said.mpp and said.coords
+    shrink = 10 / said.scale / said.mpp  # level-0 pixels per pixel of a patch
+    if said.coords != "um" and math.isclose(shrink, round(shrink), rel_tol=0.1):
+        shrink = round(shrink)  # these tools cut from a pyramid level, whatever its exact µm/px
+    unit = {"level0": 1, "um": 1 / said.mpp, "patch": shrink}[said.coords]
+    side = said.side * unit if said.side else said.patch_size * shrink
+    space = foreign_space(said.encoder, {f"{said.scale}x": said.dim}, said.patch_size)
+    return _Source(slide, path, space, said.mpp, unit, side, said.size, patient)
+
+
+def _add(source: _Source, format: str, store: Store) -> str | FeatstoreError:
+    """The list of `Imported` that the slide belongs in, or why it failed."""
+    try:
+        features, corners = read_arrays(source.path, format)
+        centers, rows = corners * source.unit + source.side / 2, {store.scales[0]: features}
+        record, values = vectors.checked_slide(
+            source.id, store.space, centers, source.mpp, rows, source.patient, None, None
+        )
+    except (FeatureFileError, SettingsError) as error:
+        return error
+    geometry = record.geometry.model_copy(update={"size": source.size})
+    with store.claim(source.id):
+        if store.record(source.id) is None:
+            store.commit(record.model_copy(update={"geometry": geometry}), values)
+            return "imported" if len(centers) else "empty"
+    had = store[source.id]
+    same = had.record.fingerprint == record.fingerprint and had.record.geometry == geometry
+    if same and (had.centers == centers).all():
+        return "skipped"
+    return FeatureFileError(
+        f"{store.name} has other features, positions or µm/px under the id {source.id}. "
+        f"Rename {source.path}, or import into a new store."
+    )

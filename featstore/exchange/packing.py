@@ -1,0 +1,252 @@
+"""`pack`: a store or a model as one zip, which holds only what was asked for."""
+
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from featstore.errors import FeatstoreError, SettingsError, StoreError
+from featstore.exchange import disclosure
+from featstore.exchange.pseudonyms import Key, refuse_ids_in_labels
+from featstore.exchange.selection import (
+    Facts,
+    Names,
+    PathLike,
+    choose_slides,
+    csv_bytes,
+    read_facts,
+)
+from featstore.store import SlideRecord, Store, StoreLike, arrays, documents, models
+from featstore.store.creation import skeleton
+from featstore.store.folder import whole_file
+from featstore.store.layout import LABELS, MANIFEST, METADATA, encoder_file, slide_key
+from featstore.store.likeness import choose_scales
+from featstore.store.models import ModelFiles, open_store_or_model
+from featstore.store.patients import seen_in_pretraining
+from featstore.store.records import Header, Pack
+from featstore.store.space import Frozen
+from featstore.store.writing import outline_files
+
+Entries = Iterable[tuple[str, bytes | memoryview]]
+
+
+class Packed(Frozen):
+    """`reveals` says in words what the file holds. `key` must stay with the sender."""
+
+    kind: Literal["store", "model"]
+    file: Path
+    bytes: int
+    slides: int = 0
+    key: Path | None = None
+    reveals: list[str]
+    notes: list[str]
+
+
+def pack(
+    source: StoreLike,
+    file: PathLike,
+    *,
+    slides: Names | PathLike | None = None,
+    scales: str | float | Iterable[str | float] | None = None,
+    thumbnails: bool = False,
+    pseudonymize: bool = False,
+    key: PathLike | None = None,
+    labels: PathLike | None = None,
+    columns: Names = (),
+    slide_table: PathLike | None = None,
+    slide_column: str | None = None,
+    patient_column: str | None = None,
+    origin: str | None = None,
+    encoder: PathLike | None = None,
+    overwrite: bool = False,
+) -> Packed:
+    """Write a store or a model to one zip. The keywords are the options of `featstore pack`.
+
+    Everything is checked against its checksum on the way, and the zip appears whole or not at all.
+    """
+    owner, path = open_store_or_model(source), Path(file).expanduser()
+    _check_target(owner, path, overwrite)
+    if isinstance(owner, ModelFiles):
+        if any([slides, scales, thumbnails, key, labels, columns, slide_table, origin]):
+            raise SettingsError(
+                f"{owner.name} is a model, which is packed whole and without any slide or label. "
+                "Its only options are --encoder and --overwrite."
+            )
+        return _pack_model(owner, path, encoder)
+    if key is not None and not pseudonymize:
+        raise SettingsError("--key is the key to pseudonyms. Give --pseudonymize too.")
+    names, records = choose_scales(owner, scales), choose_slides(owner, slides)
+    if not records:
+        raise StoreError(f"{owner.name} has no slides to pack. Run `featstore extract` first.")
+    facts = read_facts(records, labels, columns, slide_table, slide_column, patient_column)
+    kept = {*names, "centers", "mask", *(["thumbnail"] if thumbnails else [])}
+    sent = _outgoing(owner, records, kept, facts, origin)
+    added = _encoders(owner, names, encoder)
+    book = None
+    if pseudonymize:
+        refuse_ids_in_labels(facts)
+        book = Key(Path(key).expanduser() if key else path.with_suffix(".key.csv"))
+        if book.path.resolve() == path.resolve():
+            raise SettingsError("The key must stay outside the pack. Give --key another name.")
+        sent = _pseudonymous(sent, book, names)
+    sent = dict(sorted(sent.items(), key=lambda item: item[1].id))  # the order must tell nothing
+    if facts.columns:
+        added[LABELS] = _label_table(sent, facts)
+    classes: set[str] = set()
+    with whole_file(path) as staged:
+        _write_zip(staged, _store_entries(owner, sent, names, added, classes))
+        if book:
+            book.save()  # first, so that no pack is ever without its key
+    return Packed(
+        kind="store",
+        file=path,
+        bytes=path.stat().st_size,
+        slides=sum(record.rows > 0 for record in sent.values()),
+        key=book.path if book else None,
+        reveals=disclosure.of_store(owner.space.at(names), sent, facts, classes, added),
+        notes=disclosure.store_notes(owner, names, sent, facts, added),
+    )
+
+
+def _check_target(owner: Store | ModelFiles, path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() != ".zip" or path.is_dir():
+        raise SettingsError(f"{path} is not the name of a zip. Give one that ends in .zip.")
+    if path.resolve().is_relative_to(Path(owner.location).resolve()):
+        raise SettingsError(f"{path} is, or lies in, what is being packed. Give another place.")
+    if path.exists() and not overwrite:
+        raise FeatstoreError(f"{path} exists. Give another name, or --overwrite.")
+
+
+def _outgoing(
+    store: Store, records: Sequence[SlideRecord], kept: set[str], facts: Facts, origin: str | None
+) -> dict[str, SlideRecord]:
+    """The records as the pack will have them, by the slides' ids in the store."""
+    sent, was_seen = {}, seen_in_pretraining(store.header)
+    for record in records:
+        patient = facts.patients.get(record.id)
+        changes = {
+            "arrays": {name: array for name, array in record.arrays.items() if name in kept},
+            "arithmetic": {name: how for name, how in record.arithmetic.items() if name in kept},
+            "thumbnail_mpp": record.thumbnail_mpp if "thumbnail" in kept else None,
+            "stamp": None,
+            "origin": record.origin or origin or None,
+            "patient": patient,
+            "pretrained": was_seen(record, patient),
+        }
+        sent[record.id] = record.model_copy(update=changes)
+    return sent
+
+
+def _pseudonymous(
+    sent: Mapping[str, SlideRecord], key: Key, scales: Sequence[str]
+) -> dict[str, SlideRecord]:
+    """A file's fingerprint names it too. The new one tells no more than the features do."""
+    renamed, fingerprints = {}, dict[str, str]()
+    for slide, record in sent.items():
+        name, patient = key.names(slide, record.patient, record.origin)
+        own = record.content(scales) or documents.digest(name)
+        fingerprint = fingerprints.setdefault(record.fingerprint, own)  # copies stay copies
+        changes = {"id": name, "patient": patient, "fingerprint": fingerprint}
+        renamed[slide] = record.model_copy(update=changes)
+    return renamed
+
+
+def _label_table(sent: Mapping[str, SlideRecord], facts: Facts) -> bytes:
+    rows = [[r.id, r.patient or "", *facts.cells[s]] for s, r in sent.items() if s in facts.cells]
+    return csv_bytes([["slide", "patient", *facts.columns], *rows])
+
+
+def _store_entries(
+    store: Store,
+    sent: Mapping[str, SlideRecord],
+    scales: Sequence[str],
+    added: Mapping[str, bytes],
+    classes: set[str],
+) -> Iterator[tuple[str, bytes | memoryview]]:
+    """Each file of the pack, a chunk at a time. `classes` collects the outlines' names."""
+    probe = {scale: rows for scale, rows in store.probe.items() if scale in scales}
+    yield from (skeleton(probe) | added).items()
+    outlined = []
+    for slide_id, record in sent.items():
+        slide, folder = store[slide_id], f"slides/{slide_key(record.id)}"
+        yield from ((f"{folder}/{name}", data) for name, data in slide.array_files(record.arrays))
+        yield f"{folder}/{METADATA}", documents.encode(record)
+        if outlines := slide.outlines:
+            outlined.append(record.id)
+            classes.update(outline.name for outline in outlines)
+            yield from outline_files(record, outlines).items()
+    trained = store.header.pretraining
+    header = Header(
+        space=store.space.at(scales),
+        probe={scale: arrays.describe(rows) for scale, rows in probe.items()},
+        pretraining={scale: trained[scale].anonymous() for scale in scales if scale in trained},
+        pack=Pack(
+            slides=[record.id for record in sent.values()],
+            outlined=outlined,
+            files={name: documents.checksum(data) for name, data in added.items()},
+        ),
+    )
+    yield METADATA, documents.encode(header)
+
+
+def _pack_model(model: ModelFiles, path: Path, encoder: PathLike | None) -> Packed:
+    absent = [s for s in model.contents.self_trained if encoder_file(s) not in model.attachments]
+    added = _encoders(model, model.scales, encoder)
+    if absent and not added:
+        added = _encoders_nearby(model)
+    files = {name: found for name, found in model.contents.files.items() if name != models.ROSTER}
+    files |= {name: documents.checksum(data) for name, data in added.items()}
+
+    def entries() -> Iterator[tuple[str, bytes]]:
+        yield MANIFEST, models.seal(model.document | {"files": files})
+        yield from ((name, added.get(name) or model.read(name)) for name in files)
+
+    with whole_file(path) as staged:
+        _write_zip(staged, entries())
+    return Packed(
+        kind="model",
+        file=path,
+        bytes=path.stat().st_size,
+        reveals=disclosure.of_model(model, files),
+        notes=disclosure.weights_notes(model.space, files),
+    )
+
+
+def _encoders(
+    owner: Store | ModelFiles, scales: Sequence[str], encoder: PathLike | None
+) -> dict[str, bytes]:
+    """Weights files without their lists of slides and patients. Packed ones are passed on."""
+    if encoder is None:
+        return {n: owner.read(n) for n in map(encoder_file, scales) if n in owner.attachments}
+    from featstore.encoders.weights import encoder_bytes  # torch is slow to load
+    from featstore.extract.like import encoders_like
+
+    return {
+        encoder_file(scale): encoder_bytes(e.tensors, e.pretraining and e.pretraining.anonymous())
+        for scale, e in encoders_like(owner, scales, encoder).items()
+    }
+
+
+def _encoders_nearby(model: ModelFiles) -> dict[str, bytes]:
+    """A model records no path, so look for `pretrain`'s folder. The weights' hashes decide."""
+    pattern = f"*/{model.contents.self_trained[0]}.safetensors"
+    near = (file for place in (Path(model.location).parent, Path()) for file in place.glob(pattern))
+    for folder in sorted({file.parent.resolve() for file in near}):
+        try:
+            return _encoders(model, model.scales, folder)
+        except FeatstoreError:
+            continue
+    raise FeatstoreError(
+        f"{model.name} needs self-trained encoders, which are not beside it:\n"
+        + "".join(f"  {s}: weights {space.weights}\n" for s, space in model.space.scales.items())
+        + "Give --encoder the folder that `featstore pretrain` wrote."
+    )
+
+
+def _write_zip(path: Path, entries: Entries) -> None:
+    """Not compressed, so that it is read as fast as a folder, and without dates or owners."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in entries:
+            member = zipfile.ZipInfo(name)
+            member.create_system, member.external_attr = 3, 0o100644 << 16
+            archive.writestr(member, data)

@@ -1,0 +1,40 @@
+"""Which lab each slide came from. An origin counts as a site, and patient ids count within it."""
+
+import re
+from collections.abc import Container, Iterable
+from itertools import count
+
+from featstore.store.names import fold
+from featstore.store.store import Store
+
+
+def origin_name(store: Store, taken: Container[str] = ()) -> str:
+    """The store's name without folders or extension, numbered if its `fold` is taken."""
+    name = re.split(r"[/\\]", store.location.rstrip("/\\"))[-1]
+    name = re.sub(r"(?<=.)(\.zarr)?(\.zip)?$", "", name, count=1, flags=re.IGNORECASE)
+    names = (name if number == 1 else f"{name}-{number}" for number in count(1))
+    return next(name for name in names if fold(name) not in taken)
+
+
+def slide_origins(stores: Iterable[Store]) -> tuple[dict[str, str], dict[str, str]]:
+    """The origin of each slide that has one, and the site that origins and stores give each slide.
+
+    A slide that came in a pack has an origin even if none is recorded: the pack's name. The other
+    slides are one's own. Their site is their store's name, unless there is nothing else.
+    """
+    listed = [(store, store.records()) for store in stores]
+    taken = {fold(record.origin) for _, records in listed for record in records if record.origin}
+    origins: dict[str, str] = {}
+    sites: dict[str, str] = {}
+    for store, records in listed:
+        packed = set(store.header.pack.slides if store.header.pack else ())
+        names: dict[bool, str] = {}
+        for record in (record for record in records if record.rows and record.id not in sites):
+            came = record.id in packed
+            if not record.origin and came not in names:
+                names[came] = origin_name(store, taken)
+                taken.add(fold(names[came]))
+            sites[record.id] = record.origin or names[came]
+            if record.origin or came:
+                origins[record.id] = sites[record.id]
+    return origins, sites if len(set(sites.values())) > 1 else {}
