@@ -10,6 +10,7 @@ import numpy as np
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.store import Store, StoredSlide
 from featstore.store.names import fold, some
+from featstore.store.patients import seen_in_pretraining
 from featstore.store.regions import TISSUE, resolve_region, rows_in_region
 from featstore_heads.bags import Bag
 from featstore_heads.labels import Cohort, LabelSource, match_labels, match_patients, patient_key
@@ -150,13 +151,12 @@ def _refuse_relabelled_copies(cohort: Cohort, slides: Mapping[str, StoredSlide])
 
 def pretraining_overlap(study: Study) -> list[str]:
     """The labelled slides that a self-trained encoder saw, or whose patient it saw."""
-    seen = {
-        fingerprint
-        for store in study.stores
-        for scale in study.scales
-        for fingerprint in store.header.pretraining.get(scale, {}).get("fingerprints", ())
+    tests = [seen_in_pretraining(store.header) for store in study.stores]
+    slides = {
+        name
+        for name, slide in study.slides.items()
+        if any(was_seen(slide.record, study.patients.get(name)) for was_seen in tests)
     }
-    slides = {slide.id for slide in study.slides.values() if slide.record.fingerprint in seen}
     patients = {patient_key(study.patients[slide]) for slide in slides & study.patients.keys()}
     return [
         subject.id

@@ -46,13 +46,13 @@ def training_report(
         tested,
         folds=folds,
         training_plots=plots.training_plots(curves, study.scales),
-        recipe=recipe(manifest, study.subjects, head),
+        recipe=recipe(manifest, study.subjects, head, [fit.curve for fit in fits.values()]),
         departures=departures(manifest, study),
     )
 
 
 def validation_report(manifest: Manifest, results: Results, cases: Sequence[Case]) -> str:
-    made = recipe(manifest, [case.subject for case in cases], None)
+    made = recipe(manifest, [case.subject for case in cases], None, [])
     return _render(manifest, results, [cases], folds=[], recipe=made)
 
 
@@ -134,7 +134,7 @@ def _worst(
                 "subject": subject,
                 "label": classes[subject.label],
                 "call": classes[own[0].decision.call(outcome.pooled[ENSEMBLE])],
-                "shown": classes[k],
+                "threshold": own[0].decision.threshold,
                 "pooled": {column: outcome.pooled[column][k] for column in columns},
                 "pictures": {name: _data_url(picture) for name, picture in pictures.items()},
             }

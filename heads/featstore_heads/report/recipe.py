@@ -1,13 +1,13 @@
 """How a model was made, and where that departs from the published method."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, is_dataclass
 
 from featstore.store.regions import ANY, TISSUE
 from featstore_heads.model import Manifest
 from featstore_heads.study import Study, Subject
-from featstore_heads.trainers.interface import Head
+from featstore_heads.trainers.interface import Curve, Head
 
 _HEADS = {
     "linear": "A ridge discriminant on standardised features, with classes, patients and slides "
@@ -18,9 +18,9 @@ _HEADS = {
     "paper": "The published three-layer MLP, trained with SGD (batch 256, momentum 0.9, learning "
     "rate 0.001, 20 warm-up steps, cosine annealing) on every row, without class weights. The "
     "validation fold's patch AUC picks the epoch.",
-    "attention": "Gated attention pooling on standardised features. It starts as the linear head, "
-    "and is trained with AdamW on slides in which classes and patients are equally likely. The "
-    "validation fold's slide AUC picks the stopping point.",
+    "attention": "Gated attention pooling on standardised features, trained with AdamW on slides "
+    "in which classes and patients are equally likely. The validation fold's slide AUC picks the "
+    "stopping point, or the linear head with mean pooling.",
 }
 _STAINS = {
     "vahadane": "Vahadane, fitted once per slide",
@@ -38,7 +38,12 @@ def describe_region(region: str, min_fraction: float) -> str:
     return f"locations centred inside {outline}{share}"
 
 
-def recipe(manifest: Manifest, subjects: Iterable[Subject], head: Head | None) -> dict[str, str]:
+def recipe(
+    manifest: Manifest,
+    subjects: Iterable[Subject],
+    head: Head | None,
+    curves: Sequence[Curve | None],
+) -> dict[str, str]:
     space, ask = manifest.space, manifest.settings
     lines = {
         f"Features at {name.replace('x', '×')}": f"{scale.dim:,} numbers from "
@@ -56,6 +61,12 @@ def recipe(manifest: Manifest, subjects: Iterable[Subject], head: Head | None) -
     if is_dataclass(head) and fields(head) and type(head).__module__.startswith("featstore_heads"):
         values = (f"{f.name.replace('_', ' ')} {getattr(head, f.name)}" for f in fields(head))
         lines["Head settings"] = ", ".join(values)
+    if curves and manifest.head in ("mlp", "attention") and not ask.preset:
+        kept = sum(curve is not None and curve.chosen == 0 for curve in curves)
+        lines["Stopping points"] = (
+            f"In {kept} of {len(curves)} fits no training step clearly beat the linear head on "
+            "validation, so the network computes that head."
+        )
     pooling = "attention-pooled" if manifest.head == "attention" else "the mean over its locations"
     lines["Ensemble"] = (
         f"The mean of the scales' probabilities. A slide's probability is {pooling}."

@@ -37,7 +37,7 @@ def bag_logits(weights: Weights, pieces: Sequence[Tensor], sizes: list[int]) -> 
 
 @dataclass(frozen=True)
 class Attention:
-    """Starts as the linear head, then trains on balanced slides, `bag_rows` fresh rows of each.
+    """Trains on balanced slides, `bag_rows` fresh rows of each, and has to beat the linear head.
 
     Predictions pool all of a slide's rows. An epoch is `epoch_steps` batches of eight slides.
     """
@@ -47,7 +47,7 @@ class Attention:
     bag_rows: int = 512
     rate: float = 1e-3
     epoch_steps: int = 8
-    patience: int = 6
+    patience: int = 12
 
     name = "attention"
 
@@ -59,8 +59,11 @@ class Attention:
             "output": (self.width, train.classes),
         }
         weights = networks.new_layers(sizes, job.seed)
-        weights["attention.weight"].zero_()  # every row counts alike at first
-        networks.start_as_linear(weights, ["hidden"], train, validation, job)
+        mean_pooling = {name: torch.zeros_like(values) for name, values in weights.items()}
+        networks.start_as_linear(mean_pooling, ["hidden"], train, validation, job)
+        # Not a start to train from: where it errs on rare rows, attention learns to avoid them.
+        weights = {name: values.requires_grad_() for name, values in weights.items()}
+        weights |= {name: mean_pooling[name] for name in ("center", "deviation")}
 
         numbers = validation.spread(_VALIDATION_ROWS)
         rows, starts = validation.take(numbers), range(0, len(numbers), 2048)
@@ -73,7 +76,7 @@ class Attention:
             weights,
             self._losses(weights, train, np.random.default_rng(job.seed)),
             selection,
-            job,
+            fallback=mean_pooling,
             rate=self.rate,
             most_steps=self.epochs * self.epoch_steps,
             check_every=self.epoch_steps,

@@ -56,7 +56,7 @@ class Mlp:
     width: int = 2048
     rate: float = 3e-4
     epoch_steps: int = 16
-    patience: int = 4
+    patience: int = 3
 
     name = "mlp"
 
@@ -74,7 +74,7 @@ class Mlp:
             weights,
             losses,
             selection,
-            job,
+            fallback=weights,
             rate=self.rate,
             most_steps=self.epochs * steps,
             check_every=steps,

@@ -129,7 +129,8 @@ class Selection:
         loss = np.mean([-logs[self._labels == k, k].mean() for k in range(logs.shape[1])])
         merit = area - 0.01 * min(float(loss), 1.0)
         self.stale = 0 if merit > self._merit + _CLEAR_GAIN else self.stale + 1
-        self._merit = max(merit, self._merit)
+        if self._points:  # progress is measured from the first trained weights
+            self._merit = max(merit, self._merit)
         if merit > self._to_beat:
             self._to_beat = merit + (0 if self._points else self._margin)
             self._chosen = len(self._points)
@@ -146,27 +147,29 @@ def descend(
     weights: Weights,
     losses: Iterable[Tensor],
     selection: Selection,
-    job: Job,
     *,
+    fallback: Weights,
     rate: float,
     most_steps: int,
     check_every: int,
     patience: int,
 ) -> None:
-    """AdamW on the weights that need gradients, until validation stops improving."""
+    """AdamW on the weights that need gradients, until validation stops improving.
+
+    `fallback` is judged first, as step 0.
+    """
     trained = [values for values in weights.values() if values.requires_grad]
     optimiser = torch.optim.AdamW(trained, lr=rate, weight_decay=0.05, fused=True)
     recent = []
     for step, loss in enumerate(losses, start=1):
         if step == 1:
-            selection.check(0, loss.item(), weights)
+            selection.check(0, loss.item(), fallback)
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
         recent.append(loss.item())
         if step % check_every == 0 or step == most_steps:
             selection.check(step, float(np.mean(recent)), weights)
-            job.progress(step / most_steps)
             recent.clear()
         if selection.stale >= patience or step == most_steps:
             return

@@ -1,0 +1,82 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import average_precision_score, brier_score_loss, recall_score, roc_auc_score
+
+import featstore_heads
+from tests.heads import cohorts
+
+
+def by_fold(table, measure, name="probability"):
+    return [measure(own.label, own[name]) for _, own in table.groupby("fold")]
+
+
+def test_every_figure_can_be_recomputed_from_the_tables(cohort, trained, tmp_path):
+    featstore_heads.score(
+        trained.model, cohort.path, out=tmp_path / "s.csv", locations=tmp_path / "l.csv"
+    )
+    slides = pd.read_csv(trained.model / "predictions.csv")
+    columns = {"5x": "5x", "10x": "10x", "ensemble": "probability"}
+    levels = {
+        "slide": slides,
+        "patient": slides.groupby("patient")[["fold", "label", *columns.values()]].mean(),
+        "patch": pd.read_csv(tmp_path / "l.csv").merge(slides[["slide", "fold", "label"]]),
+    }
+    found = trained.results.metrics
+    for level, table in levels.items():
+        for column, name in columns.items():
+            areas = by_fold(table, roc_auc_score, name)
+            assert found.auc[column][level].folds == pytest.approx(areas, abs=1e-3)
+            assert trained.auc[column][level] == pytest.approx(np.mean(areas), abs=1e-3)
+            precision = np.mean(by_fold(table, average_precision_score, name))
+            assert found.average_precision[column][level].value == pytest.approx(precision, 1e-3)
+    assert 0.7 < trained.auc["ensemble"]["patch"] < 0.99
+    assert (slides.call == (slides.probability >= slides.threshold)).all()
+    expected = recall_score(slides.label, slides.call, average=None)
+    assert [recall.value for recall in found.recall] == pytest.approx(expected)
+    assert found.brier["calibrated"] == pytest.approx(
+        brier_score_loss(slides.label, slides.calibrated)
+    )
+    assert trained.results.fold_slides == [[8, 4]] * 5
+    assert json.loads((trained.model / "metrics.json").read_text())["auc"] == trained.auc
+
+
+def test_more_rows_of_the_same_patients_do_not_narrow_the_interval(tmp_path):
+    def width(name, slides):
+        def draw(rng, rows, label, patient):
+            own = np.random.default_rng(patient).normal(size=cohorts.DIM)
+            return own + np.eye(cohorts.DIM)[label] + 0.01 * rng.normal(size=(rows, cohorts.DIM))
+
+        options = {"draw": draw, "slides": slides, "scales": ["10x"], "name": name}
+        result = cohorts.make(tmp_path, [0, 1] * 15, **options).train(tmp_path / name)
+        found = result.results.metrics.auc["ensemble"]["patch"]
+        return found.high - found.low
+
+    assert width("three", 3) > 0.8 * width("one", 1) > 0.2
+
+
+def test_a_result_that_rests_on_the_site_and_the_scanner_is_exposed(tmp_path):
+    def draw(rng, rows, label, patient):
+        return cohorts.shifted(rng, rows, patient // 40, patient)
+
+    made = cohorts.make(
+        tmp_path,
+        [0, 0, 0, 0, 1] * 8 + [1, 1, 1, 1, 0] * 8,
+        draw=draw,
+        scales=["10x"],
+        site=lambda patient: "AB"[patient // 40],
+        mpp=lambda patient: (0.2525, 0.2527, 0.499, 0.5021)[patient // 20],
+    )
+    result = made.train(tmp_path / "model", site_column="site")
+    site, resolution = result.results.confounders.values()
+    assert result.auc["ensemble"]["slide"] > 0.7
+    assert site.alone == pytest.approx(0.8, abs=0.03)
+    assert site.within < 0.68
+    for stratum, (_, own) in zip(
+        site.strata, pd.DataFrame(result.predictions).groupby("site"), strict=True
+    ):
+        assert stratum.auc == pytest.approx(roc_auc_score(own.label, own.probability))
+    assert [stratum.name for stratum in resolution.strata] == ["0.253 µm/px", "0.499–0.502 µm/px"]
+    assert "The site alone gives" in result.report.read_text(encoding="utf-8")

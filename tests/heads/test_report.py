@@ -1,0 +1,44 @@
+import html
+import re
+
+import featstore_heads
+from tests.browser import rendered
+from tests.heads import cohorts
+
+IDS = ["007", "07", "7", "1e5", "NA", "=1+1", "@a", 'é, "x"', "<img src=x onerror=alert(1)>", "a-b"]
+CLASSES = ["<script>document.title='run'</script>", "+ve"]
+
+
+def test_the_page_shows_the_results_offline(trained):
+    page = rendered(trained.report)
+    text = " ".join(html.unescape(re.sub(r"<[^>]+>", " ", page)).split())
+    for levels in trained.results.metrics.auc.values():
+        for found in levels.values():
+            assert f"{found.value:.3f} ({found.low:.3f} to {found.high:.3f})" in text
+    assert "The positive class is 1" in text
+    assert "the paper splits by slide" in text
+    assert page.count("<svg") == 6
+    assert page.count('src="data:image/') == 6 * 3
+    assert not re.search(r'(src|href)="(?!data:)|url\(|<script|\bnan\b', page.replace("base64", ""))
+    worst = min(
+        trained.predictions, key=lambda row: abs(1 - int(row["label"]) - row["probability"])
+    )
+    assert re.search(r"<b>(s\d+-\d)</b>", page)[1] == worst["slide"]
+
+
+def test_ids_and_labels_stay_text_in_the_page_and_the_tables(tmp_path):
+    made = cohorts.make(tmp_path, [0, 1] * 5, ids=IDS, classes=CLASSES)
+    result = made.train(tmp_path / "model", positive="+ve")
+    page = rendered(result.report)
+    assert "<script" not in page
+    assert "<img src=x" not in page.replace("of <img", "")
+    assert html.escape(CLASSES[0], quote=False) in page
+    assert str(tmp_path) not in page
+
+    featstore_heads.score(result.model, made.path, out=tmp_path / "out.csv")
+    expected = sorted("'" * (slide[0] in "=@") + slide for slide in IDS)
+    for table in ("out.csv", "model/predictions.csv", "model/folds.csv"):
+        assert sorted(row["slide"] for row in cohorts.read_csv(tmp_path / table)) == expected
+    assert cohorts.read_csv(tmp_path / "out.csv")[0]["positive_class"] == "'+ve"
+    again = made.train(tmp_path / "again", positive="+ve", folds_from=result.model)
+    assert again.predictions == result.predictions
