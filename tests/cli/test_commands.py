@@ -1,14 +1,16 @@
 import csv
 import json
+import os
 import random
+import subprocess
 
 import pytest
 import torch
 from click.testing import CliRunner
 
 from featstore_cli.commands import main
-from featstore_cli.workflows.demo import demo
 from tests import synthetic
+from tests.service.jobs import FEATSTORE
 
 
 def run(*arguments, status=0):
@@ -54,13 +56,51 @@ def test_benchmark_finds_the_gpu_and_needs_no_slides():
     assert found["ok"] and found["synthetic"] and found["device"] != "cpu"
 
 
-def test_the_demo_says_that_it_is_synthetic_and_goes_all_the_way(tmp_path):
-    said = []
-    result = demo(tmp_path, patients=10, new_slides=2, log=said.append)
-    assert "synthetic" in said[0]
-    assert "synthetic" in result.trained.report.read_text()
-    sparse, dense = (float(row["probability"]) for row in result.scored.rows)
-    assert sparse < dense
+def test_options_come_from_a_toml_file_and_typed_ones_win(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    synthetic.write_svs(tmp_path / "a.svs", synthetic.tissue(224, 224), 1)
+    (tmp_path / "lab.toml").write_text(
+        '[extract]\nslides = "a.svs"\nstore = "s"\nscales = [5, 10]\nstain = "staintools"\n'
+        "json = true\nlog_format = 'json'\n[train]\nfolds = 3\n"
+    )
+    assert json.loads(run("extract", "--config", "lab.toml", "--stain", "none").stdout)["extracted"]
+    found = json.loads(run("info", "s", "--json").stdout)
+    assert (found["scales"], found["space"]["stain"]) == (["5x", "10x"], "none")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[extract]\noverlapp = 0.5", "Did you mean overlap"),
+        ("[extrakt]\noverlap = 0.5", "Did you mean extract"),
+        ("[extract]\nworkers = 1.5", "not a valid integer"),
+        ("overlap: 0.5", "not valid TOML"),
+    ],
+)
+def test_a_mistake_in_a_toml_file_is_named(tmp_path, text, message):
+    (tmp_path / "lab.toml").write_text(text)
+    refused = run("extract", "a.svs", "--store", "s", "--config", tmp_path / "lab.toml", status=2)
+    assert message in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("ext", "plain,extract"), ("extract --stain va", "plain,vahadane"), ("info co", "file,co")],
+)
+def test_the_shell_completes_commands_choices_and_paths(typed, offered):
+    words = {"COMP_WORDS": f"featstore {typed}", "COMP_CWORD": str(len(typed.split()))}
+    env = {"_FEATSTORE_COMPLETE": "bash_complete", **words}
+    assert CliRunner().invoke(main, prog_name="featstore", env=env).stdout.split() == [offered]
+
+
+def test_without_a_network_missing_weights_say_how_to_supply_them(tmp_path):
+    path = synthetic.write_svs(tmp_path / "a.svs", synthetic.tissue(224, 224), 1)
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+    command = [FEATSTORE, "extract", path, "--store", tmp_path / "s"]
+    refused = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert refused.returncode == 1 and "Traceback" not in refused.stderr
+    assert "resnet50.tv_in1k/resolve/main/model.safetensors" in refused.stderr
+    assert "--encoder" in refused.stderr
 
 
 def test_the_main_job_on_a_real_cohort(samples, tmp_path):

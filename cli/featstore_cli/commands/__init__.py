@@ -11,6 +11,7 @@ from featstore.errors import FeatstoreError, SettingsError
 from featstore_cli.commands import (
     annotate,
     checkup,
+    config,
     demo,
     extraction,
     heads,
@@ -21,6 +22,9 @@ from featstore_cli.commands import (
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in the order of the work
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -40,18 +44,21 @@ def main() -> None:
     """Encode whole-slide images once, then experiment in seconds."""
 
 
-main.add_command(stores.info)
-main.add_command(stores.verify)
-main.add_command(extraction.extract)
-main.add_command(extraction.preview)
-main.add_command(annotate.annotate)
-main.add_command(heads.train)
-main.add_command(heads.score)
-main.add_command(pretraining.pretrain)
-main.add_command(pretraining.compare)
-main.add_command(sharing.pack)
-main.add_command(sharing.merge)
-main.add_command(sharing.export)
-main.add_command(sharing.import_)
-main.add_command(demo.demo)
-main.add_command(checkup.benchmark)
+for _command in (
+    demo.demo,
+    extraction.preview,
+    extraction.extract,
+    annotate.annotate,
+    heads.train,
+    heads.score,
+    pretraining.pretrain,
+    pretraining.compare,
+    stores.info,
+    stores.verify,
+    sharing.pack,
+    sharing.merge,
+    sharing.export,
+    sharing.import_,
+    checkup.benchmark,
+):
+    main.add_command(config.equipped(_command))

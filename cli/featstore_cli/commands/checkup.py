@@ -16,7 +16,10 @@ from featstore_cli.commands.output import json_option, print_json, say
 @click.option("--mpp", type=float, metavar="UM", help="As for extract.")
 @json_option
 def benchmark(as_json: bool, **options: Any) -> None:
-    """Check a GPU or CPU against float32, and time it on your slides or synthetic ones."""
+    """Check a GPU or CPU against float32, and time it.
+
+    Without slides it uses synthetic ones.
+    """
     import featstore.extract
 
     found = featstore.extract.benchmark(**given(options), log=say)

@@ -8,7 +8,10 @@ from featstore_cli.commands.output import count, say
 @click.command()
 @click.argument("folder", metavar="[DIR]", default="featstore-demo")
 def demo(folder: str) -> None:
-    """Extract, train and score on a synthetic cohort, in DIR (featstore-demo)."""
+    """Extract, train and score on a synthetic cohort.
+
+    Everything is written to DIR, by default featstore-demo.
+    """
     from featstore_cli.commands.progress import ExtractionLog, progress_bar
     from featstore_cli.workflows.demo import demo
 

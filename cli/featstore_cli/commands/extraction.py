@@ -189,7 +189,7 @@ def _say_summary(summary: "Summary", store: str) -> None:
 @_overlap
 @_annotations
 def preview(**options: Any) -> None:
-    """Draw each slide's tissue, regions, grid and stain on one page, without encoding."""
+    """Draw each slide's tissue, regions, grid and stain on a page."""
     import featstore.extract
 
     result = featstore.extract.preview(**given(options))
