@@ -69,13 +69,18 @@ def linear(bench: Bench) -> None:
 
 
 def paper(bench: Bench) -> None:
-    epochs = 1 if bench.large else 3
+    epochs = 1 if bench.large else 6
     run = bench.train("--preset", "paper", "--epochs", epochs, "--scales", "10")
-    ours = epochs * bench.epoch_rows() / run.seconds
-    theirs = bench.baseline("loop").json()["rows_per_second"]
+    rows, plain = epochs * bench.epoch_rows(), bench.baseline("loop")
+    steady = plain.json()["rows_per_second"]
+    # The loop's process, had it gone on at its steady rate through the same rows.
+    ours, theirs = (
+        rows / run.seconds,
+        rows / (plain.seconds + (rows - plain.json()["rows"]) / steady),
+    )
     print(
-        f"mlp --preset paper ({epochs} epochs, one scale): {ours:,.0f} rows/s as a whole process; "
-        f"plain loop {theirs:,.0f} rows/s at its steady rate; {ours / theirs:.2f}x"
+        f"mlp --preset paper ({epochs} epochs, one scale): {ours:,.0f} rows/s; plain loop "
+        f"{theirs:,.0f} rows/s (extrapolated; {steady:,.0f} steady); {ours / theirs:.2f}x"
     )
 
 

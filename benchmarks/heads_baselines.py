@@ -85,7 +85,8 @@ def loop(store, slides, steps):
         optimiser.step()
         stamps.append(time.perf_counter())
     steady = stamps[10:]  # start-up is not held against it
-    return {"rows_per_second": 256 * (len(steady) - 1) / (steady[-1] - steady[0])}
+    rate = 256 * (len(steady) - 1) / (steady[-1] - steady[0])
+    return {"rows_per_second": rate, "rows": 256 * len(stamps)}
 
 
 if __name__ == "__main__":

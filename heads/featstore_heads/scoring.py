@@ -113,7 +113,8 @@ def score(
         min_region_fraction = manifest.settings.min_region_fraction
 
     patients = recorded_patients(slides.values())
-    cohort, known = None, [*slides, *(member.id for member in saved.roster.slides)]
+    # A table may also name the patients of training slides that are not in these stores.
+    cohort, absent = None, {member.id for member in saved.roster.slides} - slides.keys()
     if table := labels or slide_table:
         source = label_source(
             table,
@@ -125,8 +126,10 @@ def score(
         )
         if labels:
             cohort = match_labels(slides, source, classes=manifest.classes, patients=patients)
-        patients = match_patients(known, source, patients=patients)
-    patients = {s: code.patient for s in known if (code := tcga_barcode(s))} | patients
+        patients = match_patients(absent, source) | match_patients(
+            slides, source, patients=patients
+        )
+    patients = {s: code.patient for s in slides if (code := tcga_barcode(s))} | patients
 
     searched = TISSUE if rule == AUTO else rule
     found = {name: region_rows(s, searched, min_region_fraction) for name, s in slides.items()}

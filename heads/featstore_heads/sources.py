@@ -6,6 +6,7 @@ import numpy as np
 
 from featstore.errors import FeatureSpaceError, SettingsError, StoreError
 from featstore.store import FeatureSpace, Store, StoredSlide, StoreLike, open_store
+from featstore.store.patients import is_universal
 from featstore.store.space import PROBE_COSINE, lowest_cosine, ordered_scales
 from featstore_heads.settings import as_list
 
@@ -90,7 +91,9 @@ def recorded_patients(slides: Iterable[StoredSlide]) -> dict[str, str]:
     """The patients that the stores name. Two origins may use one id for different people."""
     records = (slide.record for slide in slides)
     return {
-        record.id: f"{record.origin}/{record.patient}" if record.origin else record.patient
+        record.id: f"{record.origin}/{record.patient}"
+        if record.origin and not is_universal(record.patient)
+        else record.patient
         for record in records
         if record.patient
     }

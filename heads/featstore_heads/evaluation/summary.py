@@ -97,7 +97,9 @@ class Bootstrap:
             rankings = [ranking for ranking in rankings if ranking.positives.any()]
             counts = [ranking.resampled(patients, self.draws) for ranking in rankings]
             exact.append([np.mean([r.exact(measure) for r in rankings]) for measure in measures])
-            resampled.append([np.mean([m(*c) for c in counts], axis=0) for m in measures])
+            resampled.append(
+                [metrics.mean_defined(np.array([m(*c) for c in counts])) for m in measures]
+            )
         means = metrics.mean_defined(np.array(resampled))
         return [
             (Estimate.of(float(folds.mean()), mean, folds.tolist()), mean)

@@ -18,7 +18,7 @@ MOMENTUM = 0.9
 WARM_UP_STEPS = 20
 
 _LAYERS = ("hidden1", "hidden2", "output")
-_UPDATE_ROWS = 128  # of a matrix at a time, so that its three copies meet in cache
+_UPDATE_ROWS = 512  # of a matrix at a time, so that its three copies meet in cache
 
 
 def learning_rate(step: int, steps: int) -> float:
