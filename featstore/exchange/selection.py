@@ -12,6 +12,7 @@ from featstore.errors import SettingsError
 from featstore.store import SlideRecord, Store
 from featstore.store.joining import agreed, join, known_patients
 from featstore.store.names import SlideNames, fold, some
+from featstore.store.patients import own_id
 from featstore.store.sheets import as_text
 from featstore.store.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, Table, TableError, read_table
 
@@ -97,7 +98,7 @@ def read_facts(
         slide: [agreed(slide, rows, role, fold) or "" for role in wanted]
         for slide, rows in joined.label_rows.items()
     }
-    patients = {s: name.removeprefix(f"{origins.get(s)}/") for s, name in joined.patients.items()}
+    patients = {s: own_id(name, origins.get(s)) for s, name in joined.patients.items()}
     return Facts(patients, [tables[0].columns[role] for role in wanted], cells if chosen else {})
 
 

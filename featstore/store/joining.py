@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from featstore.store.names import SlideNames, some, tcga_barcode
-from featstore.store.patients import patient_key, shared_patients
+from featstore.store.patients import patient_key, shared_patients, told_apart
 from featstore.store.tables import Row, Table, TableError
 
 
@@ -39,7 +39,7 @@ def join(
         "slide" not in labels.columns or (len(tables) > 1 and not named[0])
     )
     if not by_patient:
-        return Joined(named[0], rows, _told_apart(patients, origins), by_patient)
+        return Joined(named[0], rows, told_apart(patients, origins), by_patient)
 
     of_patient = defaultdict(list)
     for row in labels.rows:
@@ -63,17 +63,12 @@ def join(
             )
     label_rows = {slide: of_patient[key] for slide, key in keys.items() if key in of_patient}
     rows = {slide: [*own, *label_rows.get(slide, ())] for slide, own in rows.items()}
-    return Joined(label_rows, rows, _told_apart(patients, origins), by_patient)
+    return Joined(label_rows, rows, told_apart(patients, origins), by_patient)
 
 
 def known_patients(slide_ids: Iterable[str], known: Mapping[str, str]) -> dict[str, str]:
     """The patients that `known` and TCGA barcodes give, where there is no table."""
     return _patients({slide: [] for slide in slide_ids}, known)
-
-
-def _told_apart(patients: Mapping[str, str], origins: Mapping[str, str]) -> dict[str, str]:
-    shared = (slide for slide in shared_patients(patients, origins) if slide in origins)
-    return {**patients, **{slide: f"{origins[slide]}/{patients[slide]}" for slide in shared}}
 
 
 def agreed(slide: str, rows: Iterable[Row], role: str, key: Callable[[str], str]) -> str | None:

@@ -36,6 +36,19 @@ def shared_patients(patients: Mapping[str, str], origins: Mapping[str, str]) -> 
     return [slide for slide, patient in patients.items() if len(labs[patient_key(patient)]) > 1]
 
 
+def told_apart(patients: Mapping[str, str], origins: Mapping[str, str]) -> dict[str, str]:
+    """Each slide's patient, as `origin/id` where the id alone would stand for several people."""
+    shared = (slide for slide in shared_patients(patients, origins) if slide in origins)
+    return {**patients, **{slide: f"{origins[slide]}/{patients[slide]}" for slide in shared}}
+
+
+def own_id(patient: str, origin: str | None) -> str:
+    """The patient's id in their own lab: without the origin that `told_apart` may have added."""
+    prefix = f"{origin}/"
+    added = origin and fold(patient[: len(prefix)]) == fold(prefix)
+    return patient[len(prefix) :] if added else patient
+
+
 def seen_in_pretraining(header: Header) -> Callable[[SlideRecord, str | None], bool]:
     """Tells whether the store's self-trained encoders saw a slide, or the patient given with it."""
     slides = {seen for record in header.pretraining.values() for seen in record.fingerprints}
