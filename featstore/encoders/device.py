@@ -15,7 +15,8 @@ from torch import Tensor, dtype
 from featstore.encoders.resnet import CPU_BATCH, has_onednn
 from featstore.errors import FeatstoreError, SettingsError
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 
 
 @dataclass(frozen=True)
@@ -89,12 +90,14 @@ def keep_freed_memory(most: int) -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, most)
         libc.mallopt(_M_TOP_PAD, most // 16)
+        # Threads that share a pool reuse each other's buffers, rather than each keep its own.
+        libc.mallopt(_M_ARENA_MAX, max(1, _allowed_cpus() // 4))
 
 
 @contextmanager
 def tuned_process() -> Iterator[None]:
     """Sets the process up for extraction."""
-    keep_freed_memory(64 << 20)
+    keep_freed_memory(128 << 20)
     with one_thread_per_call():
         yield
 

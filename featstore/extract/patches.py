@@ -34,7 +34,7 @@ class Patches(NamedTuple):
 class _Tile(NamedTuple):
     box: Box
     images: dict[int, Tensor]
-    """(3, H, W) by µm/px."""
+    """By µm/px, (3, H, W) sums of canvas pixels."""
     damage: list[Box]
 
 
@@ -123,11 +123,13 @@ class PatchCutter:
 
     def _gather(self, tiles: Sequence[_Tile], centers: np.ndarray, mpp: int) -> Tensor:
         area = footprint(centers // mpp, self._side)
-        window = torch.full((3, *area.shape), float(WHITE), device=self._device.torch)
+        window = torch.full((3, *area.shape), float(WHITE * mpp**2), device=self._device.torch)
         for tile in tiles:
             box = Box(*(side // mpp for side in tile.box))
             if part := box & area:
                 window[:, *part.within(area)] = tile.images[mpp][:, *part.within(box)]
+        if mpp > 1:
+            window /= mpp**2
         corners = (centers // mpp - self._side // 2 - area[:2]).tolist()
         side = self._side
         patches = torch.stack([window[:, y : y + side, x : x + side] for x, y in corners])
@@ -136,6 +138,6 @@ class PatchCutter:
 
 
 def _halved(image: Tensor) -> Tensor:
-    """The exact 2 × 2 means of (3, H, W)."""
-    rows = image[:, ::2].float() + image[:, 1::2]
-    return (rows[..., ::2] + rows[..., 1::2]).mul_(0.25)
+    """The 2 × 2 sums of (3, H, W), which are exact and half the size of float means."""
+    rows = image[:, ::2].short() + image[:, 1::2].short()
+    return rows[..., ::2] + rows[..., 1::2]
