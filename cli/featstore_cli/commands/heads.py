@@ -136,7 +136,7 @@ def _with_interval(found: "Estimate") -> str:
 
 
 def _say_results(results: "Results") -> None:
-    levels = ["patch", "slide", *(["patient"] if results.patients else [])]
+    levels = results.levels
     of = f"for {results.positive}" if results.positive else "of each class against the rest"
     say(f"AUC {of}, with 95% intervals:")
     say(f"  {'':10}{''.join(f'{level:22}' for level in levels)}".rstrip())

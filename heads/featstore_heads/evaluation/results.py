@@ -7,7 +7,7 @@ from pydantic import Field
 from featstore.store.space import Frozen
 from featstore_heads.evaluation.confounders import Confounder, confounders
 from featstore_heads.evaluation.decision import Decision
-from featstore_heads.evaluation.summary import Estimate, Summary, Tested, summarise
+from featstore_heads.evaluation.summary import LEVELS, Estimate, Summary, Tested, summarise
 from featstore_heads.labels import Cohort
 
 
@@ -45,6 +45,11 @@ class Results(Frozen):
             column: {level: estimate.value for level, estimate in levels.items()}
             for column, levels in self.metrics.auc.items()
         }
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        """Those worth showing: by patient says nothing new if each patient has one slide."""
+        return LEVELS if self.patients and self.patients < self.slides else LEVELS[:2]
 
     def to_json(self) -> dict[str, Any]:
         return {"slides": self.slides, "auc": self.auc} | self.model_dump(mode="json")

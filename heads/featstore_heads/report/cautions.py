@@ -52,11 +52,12 @@ def result_cautions(
 ) -> list[str]:
     found = []
     for name, confounder in results.confounders.items():
-        if confounder.alone >= _TELLING_AUC:
+        pooled = results.auc[ENSEMBLE]["slide"]
+        if confounder.alone >= _TELLING_AUC and (confounder.within or 0) < pooled:
             within = "unknown" if confounder.within is None else f"{confounder.within:.3f}"
             found.append(
                 f"The {name} alone gives a slide AUC of {confounder.alone:.3f}, so the pooled "
-                f"{results.auc[ENSEMBLE]['slide']:.3f} may reflect the {name} and not the label. "
+                f"{pooled:.3f} may reflect the {name} and not the label. "
                 f"Within one {name} the AUC is {within}."
             )
     if unlike:

@@ -15,7 +15,7 @@ from featstore_heads import heatmap
 from featstore_heads.crossval import Fits
 from featstore_heads.evaluation.metrics import RESAMPLES
 from featstore_heads.evaluation.results import Results
-from featstore_heads.evaluation.summary import LEVELS, Case, Tested
+from featstore_heads.evaluation.summary import Case, Tested
 from featstore_heads.folds import Fold
 from featstore_heads.model import Manifest
 from featstore_heads.outcomes import Outcome
@@ -74,7 +74,7 @@ def _render(manifest: Manifest, results: Results, tested: Tested, **context: Any
         model=manifest,
         results=results,
         columns=columns,
-        levels=LEVELS if results.patients else LEVELS[:2],
+        levels=results.levels,
         roc_plots=[pair[0] for pair in curves],
         precision_plots=[pair[1] for pair in curves],
         calibration=plots.calibration_plot(cases),

@@ -90,8 +90,8 @@ def departures(manifest: Manifest, study: Study) -> list[str]:
         None: "The vectors were made elsewhere, so their pixels and stain handling are unknown.",
     }
     found = {
-        f"The encoder is a frozen {' and '.join(encoders)}; the paper trains one ResNet-50 per "
-        "scale with MoCo and neighbouring patches.": not pretrained,
+        f"The encoder ({' and '.join(encoders)}) was not self-trained; the paper trains one "
+        "ResNet-50 per scale with MoCo and neighbouring patches.": not pretrained,
         stain[space.stain]: True,
         f"The scales are {', '.join(manifest.scales).replace('x', '×')}; the paper uses 2.5×, 5× "
         "and 10×.": manifest.scales != ["2.5x", "5x", "10x"],
