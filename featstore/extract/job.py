@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from featstore.encoders.device import pick_device, worker_devices
 from featstore.encoders.weights import EncoderChoice
-from featstore.errors import SettingsError, StoreError
+from featstore.errors import DamagedStoreError, SettingsError, StoreError
 from featstore.extract import settings
 from featstore.extract.extractor import Extractor
 from featstore.extract.inputs import SlidePaths, gather
@@ -166,7 +166,11 @@ def _left_to_do(
     tally.add({source.id: 0 if source.id in finished else source.size for source in sources})
     left = []
     for source in sources:
-        if source.id in finished and rules.leave_alone(source, store[source.id]):
+        try:
+            done = source.id in finished and rules.leave_alone(source, store[source.id])
+        except DamagedStoreError:
+            done = False
+        if done:
             tally.finish(Outcome(source.id, "skipped", finished[source.id].rows))
         else:
             left.append(source)
