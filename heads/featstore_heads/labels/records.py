@@ -5,13 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from featstore.store.names import SlideNames, fold, some, tcga_barcode
+from featstore.store.patients import patient_key
 from featstore.store.tables import Row, Table, TableError
-
-
-def patient_key(text: str) -> str:
-    """The form in which patient ids are compared. A TCGA barcode counts up to the patient."""
-    barcode = tcga_barcode(text.strip())
-    return fold(barcode.patient if barcode else text)
 
 
 @dataclass(frozen=True)
