@@ -13,7 +13,7 @@ from featstore.store.creation import ensure_store, find_store
 from featstore.store.layout import LABELS
 from featstore.store.likeness import choose_scales, require_same_features
 from featstore.store.names import fold, some
-from featstore.store.origins import origin_name
+from featstore.store.origins import origin_name, with_origins
 from featstore.store.patients import seen_in_pretraining, shared_patients
 
 _WRITERS = 4  # they mostly wait for the disk to sync
@@ -113,7 +113,7 @@ class _Plan:
                 self._keep(_Entry(target, record.id, record))
 
     def add_all(self, sources: Sequence[Store], names: Sequence[str]) -> None:
-        listed = [source.records(self._result.failed) for source in sources]
+        listed = [with_origins(source, source.records(self._result.failed)) for source in sources]
         known = [*(entry.record for entry in self._by_id.values()), *(r for s in listed for r in s)]
         taken = {fold(record.origin) for record in known if record.origin}
         for at, (source, records) in enumerate(zip(sources, listed, strict=True)):

@@ -22,6 +22,7 @@ from featstore.store.folder import whole_file
 from featstore.store.layout import LABELS, MANIFEST, METADATA, encoder_file, slide_key
 from featstore.store.likeness import choose_scales
 from featstore.store.models import ModelFiles, open_store_or_model
+from featstore.store.origins import with_origins
 from featstore.store.patients import seen_in_pretraining
 from featstore.store.records import Header, Pack
 from featstore.store.space import Frozen
@@ -75,7 +76,7 @@ def pack(
         return _pack_model(owner, path, encoder)
     if key is not None and not pseudonymize:
         raise SettingsError("--key is the key to pseudonyms. Give --pseudonymize too.")
-    names, records = choose_scales(owner, scales), choose_slides(owner, slides)
+    names, records = choose_scales(owner, scales), with_origins(owner, choose_slides(owner, slides))
     if not records:
         raise StoreError(f"{owner.name} has no slides to pack. Run `featstore extract` first.")
     facts = read_facts(records, labels, columns, slide_table, slide_column, patient_column)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -42,6 +43,16 @@ def test_origins_can_be_named(tmp_path):
     merge(stores, tmp_path / "3", origins="Ours")
     found = [list(origins(tmp_path / name).values()) for name in "123"]
     assert found == [["North", "b"], ["N", "S"], ["Ours", "Ours"]]
+
+
+def test_an_unzipped_pack_that_has_gained_slides_holds_two_labs(tmp_path):
+    sent = pack(make_store(tmp_path / "a", {"a": 1}, patients={"a": "P1"}), tmp_path / "a.zip")
+    shutil.unpack_archive(sent.file, tmp_path / "both")
+    both = make_store(tmp_path / "both", {"b": 2}, patients={"b": "P1"})
+    merge(both, tmp_path / "m")
+    assert origins(tmp_path / "m") == {"a": "both-received", "b": "both"}
+    again = pack(both, tmp_path / "b.zip", pseudonymize=True).file
+    assert len({record.patient for record in featstore.open_store(again).records()}) == 2
 
 
 def test_conflicts_are_all_named_before_anything_is_written(tmp_path):
