@@ -8,19 +8,12 @@ import numpy as np
 import safetensors.numpy
 
 from featstore.errors import FeatstoreError
+from featstore.store.documents import checksum
 from featstore.store.regions import TISSUE
 from featstore.store.space import Frozen
 from featstore_heads.bags import Bag, Bags, Part, mean_row, scatter_share
 from featstore_heads.folds import Fold, parts_of
-from featstore_heads.model import (
-    PROGRESS,
-    Draft,
-    checksum,
-    pack_tensors,
-    seal,
-    unseal,
-    weights_name,
-)
+from featstore_heads.model import PROGRESS, Draft, pack_tensors, seal, unseal, weights_name
 from featstore_heads.progress import Clock
 from featstore_heads.rows import RowReader
 from featstore_heads.settings import Log

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from featstore.store import StoredSlide
+from featstore.store.patients import is_universal, own_id, patient_key
 from featstore_heads import novelty
 from featstore_heads.bags import mean_row
 from featstore_heads.evaluation.decision import Decision
-from featstore_heads.labels import patient_key
-from featstore_heads.model import Member, Model, ModelError, weights_name
+from featstore_heads.model import REFERENCE, Member, Model, ModelError, weights_name
 from featstore_heads.outcomes import Outcome, detected_rows, mean
 from featstore_heads.settings import AUTO
 from featstore_heads.trainers import BUILT_IN, choose_head
 from featstore_heads.trainers.interface import Head, Predictor, predict
 from featstore_heads.trainers.linear import Linear
+
+_Person = tuple[str | None, str]  # the lab, unless the id holds everywhere, and the id
 
 
 @dataclass(frozen=True)
@@ -31,23 +33,47 @@ class Scored:
     region_found: bool
 
 
+def _people(patient: str | None, origin: str | None, labs: list[str | None]) -> set[_Person]:
+    """Who a patient of `origin` would be in each of `labs`."""
+    if not patient:
+        return set()
+    own = own_id(patient, origin)
+    return {
+        (None if is_universal(own) else (lab or "").casefold(), patient_key(own)) for lab in labs
+    }
+
+
 class Acquaintance:
     """Which folds never trained on a slide or its patient.
 
     `patients` gives the patients of the slides to score, and of any of the model's own slides.
+    An id counts within its origin. Origins that share a slide are one lab under two names.
     """
 
     def __init__(
-        self, members: list[Member], slides: Mapping[str, StoredSlide], patients: Mapping[str, str]
+        self,
+        members: list[Member],
+        slides: Mapping[str, StoredSlide],
+        patients: Mapping[str, str],
+        origins: Mapping[str, str],
     ) -> None:
         self._tested = {member.fingerprint: member.folds for member in members if member.folds}
-        self._names: dict[str, set[str]] = defaultdict(set)
+        self._names: dict[str, set[_Person]] = defaultdict(set)
         for member in members:
             absent = member.id not in slides
             for patient in (member.patient, patients.get(member.id) if absent else None):
-                self._names[member.fingerprint] |= {patient_key(patient)} if patient else set()
-        for name in slides.keys() & patients.keys():
-            self._names[slides[name].record.fingerprint].add(patient_key(patients[name]))
+                self._names[member.fingerprint] |= _people(patient, member.origin, [member.origin])
+        homes = {member.fingerprint: member.origin for member in members}
+        labs: dict[str | None, set[str | None]] = defaultdict(set)
+        for name, slide in slides.items():
+            if slide.record.fingerprint in homes:
+                labs[origins.get(name)].add(homes[slide.record.fingerprint])
+        if not labs[None] and None not in homes.values():  # one's own slides may be any lab's
+            labs[None] = set(homes.values())
+        for name, slide in slides.items():
+            origin = origins.get(name)
+            found = _people(patients.get(name), origin, [origin, *labs[origin]])
+            self._names[slide.record.fingerprint] |= found
         self._of_patient = defaultdict(list)
         for fingerprint, folds in self._tested.items():
             for patient in self._names[fingerprint]:
@@ -88,6 +114,10 @@ class Ensemble:
                 "give `score` that head as `head=`."
             )
         self._head = head or choose_head(manifest.head)
+        try:
+            novelty.distance(model.reference, {s: self._blank(s)[0] for s in manifest.scales})
+        except (KeyError, ValueError) as error:
+            raise model.damaged(REFERENCE) from error
 
     def score(
         self, slide: StoredSlide, rule: str, rows: np.ndarray, seen: str | None, folds: list[str]
@@ -123,5 +153,16 @@ class Ensemble:
         name = weights_name(kind, scale, fold)
         if name not in self._loaded:
             head = self._head if kind == "heads" else Linear()
-            self._loaded[name] = head.load(self._model.tensors(name))
+            classes = len(self._model.manifest.classes) if kind == "heads" else 2
+            try:  # a received model may hold any tensors under a checksum that is right
+                loaded = head.load(self._model.tensors(name))
+                fits = predict(loaded, self._blank(scale)).probabilities.shape == (1, classes)
+            except (LookupError, ValueError, TypeError, RuntimeError) as error:
+                raise self._model.damaged(name) from error
+            if not fits:
+                raise self._model.damaged(name)
+            self._loaded[name] = loaded
         return self._loaded[name]
+
+    def _blank(self, scale: str) -> np.ndarray:
+        return np.zeros((1, self._model.space.scales[scale].dim), np.float16)

@@ -9,6 +9,7 @@ import numpy as np
 
 from featstore.errors import FeatstoreError
 from featstore.store.names import some
+from featstore.store.patients import own_id, patient_key
 from featstore_heads.settings import Settings, SplitBy
 from featstore_heads.study import Subject
 
@@ -54,8 +55,13 @@ def groups_of(subjects: Sequence[Subject], split_by: SplitBy) -> np.ndarray:
 
     for subject in subjects:
         keys = [f"1 {subject.id}", f"2 {subject.slide.record.fingerprint}"]
+        if subject.content:
+            keys.append(f"3 {subject.content}")
         if split_by != "slide" and subject.patient:
             keys.append(f"0 {subject.person}")
+        if split_by == "patient" and subject.patient:
+            # Two origins' P001 are two people. Should they be one after all, nothing leaks.
+            keys.append(f"0 patient {patient_key(own_id(subject.patient, subject.origin))}")
         if split_by == "site":
             keys.append(f"0 site {subject.site}")
         joined = [leader(key) for key in keys]

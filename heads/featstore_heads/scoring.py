@@ -11,7 +11,10 @@ import numpy as np
 
 from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
 from featstore.store import StoredSlide
+from featstore.store.likeness import require_same_features
 from featstore.store.names import fold, some, tcga_barcode
+from featstore.store.origins import slide_origins
+from featstore.store.patients import told_apart
 from featstore.store.regions import TISSUE, resolve_region
 from featstore_heads import locations as location_files
 from featstore_heads import tables
@@ -29,9 +32,8 @@ from featstore_heads.sources import (
     gather_slides,
     open_stores,
     recorded_patients,
-    require_same_features,
 )
-from featstore_heads.study import label_source, region_rows, subjects_of
+from featstore_heads.study import Subject, label_source, region_rows, subjects_of
 from featstore_heads.trainers.interface import Head
 from featstore_heads.training import TrainResult
 
@@ -105,14 +107,14 @@ def score(
     saved = Model(model.model if isinstance(model, TrainResult) else model)
     manifest, opened = saved.manifest, open_stores(stores)
     for store in opened:
-        require_same_features(saved.name, manifest.space, saved.probe, store, manifest.scales)
+        require_same_features(saved, store, manifest.scales)
     paths = _output_paths(out, locations, inputs=[labels, slide_table])
     slides, empty = gather_slides(opened)
     rule = _rule(saved, slides, region)
     if min_region_fraction is None:
         min_region_fraction = manifest.settings.min_region_fraction
 
-    patients = recorded_patients(slides.values())
+    patients, (origins, sites) = recorded_patients(slides.values()), slide_origins(opened)
     # A table may also name the patients of training slides that are not in these stores.
     cohort, absent = None, {member.id for member in saved.roster.slides} - slides.keys()
     if table := labels or slide_table:
@@ -125,11 +127,14 @@ def score(
             ignore_label,
         )
         if labels:
-            cohort = match_labels(slides, source, classes=manifest.classes, patients=patients)
+            cohort = match_labels(
+                slides, source, classes=manifest.classes, patients=patients, origins=origins
+            )
         patients = match_patients(absent, source) | match_patients(
-            slides, source, patients=patients
+            slides, source, patients=patients, origins=origins
         )
     patients = {s: code.patient for s in slides if (code := tcga_barcode(s))} | patients
+    patients |= told_apart({s: patients[s] for s in slides if s in patients}, origins)
 
     searched = TISSUE if rule == AUTO else rule
     found = {name: region_rows(s, searched, min_region_fraction) for name, s in slides.items()}
@@ -144,7 +149,7 @@ def score(
     ensemble = Ensemble(
         saved, trained.head if trained else head, trained.unsaved if trained else {}
     )
-    acquaintance = Acquaintance(saved.roster.slides, slides, patients)
+    acquaintance = Acquaintance(saved.roster.slides, slides, patients, origins)
     rows: list[tables.Row] = []
     clock, kept = Clock(len(wanted), "slides", log), {}
     with ExitStack() as files:
@@ -176,7 +181,9 @@ def score(
         seen = {name: "seen in training" for name, scored in kept.items() if scored.seen}
         cohort = cohort.without(dict.fromkeys(refused, "could not be scored") | seen)
         log(cohort.summary())
-        validation = _validate(manifest, rule, cohort, slides, kept, report, log)
+        used = {name: scored.outcome.rows for name, scored in kept.items()}
+        subjects = subjects_of(cohort, slides, used, origins, sites)
+        validation = _validate(manifest, rule, cohort, subjects, kept, report, log)
     return ScoreResult(
         paths[0],
         manifest.positive,
@@ -263,13 +270,12 @@ def _validate(
     manifest: Manifest,
     rule: str,
     cohort: Cohort,
-    slides: Mapping[str, StoredSlide],
+    subjects: list[Subject],
     scored: Mapping[str, Scored],
     report: Path,
     log: Log,
 ) -> Results | None:
     """External validation, on the labelled slides whose patients training never saw."""
-    subjects = subjects_of(cohort, slides, {s: found.outcome.rows for s, found in scored.items()})
     if len({subject.label for subject in subjects}) < 2:
         log("No external validation: it needs slides of two classes that training never saw.")
         return None

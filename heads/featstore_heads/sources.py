@@ -1,13 +1,9 @@
 """Several stores as one set of slides."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from featstore.errors import FeatureSpaceError, SettingsError, StoreError
-from featstore.store import FeatureSpace, Store, StoredSlide, StoreLike, open_store
-from featstore.store.patients import is_universal
-from featstore.store.space import PROBE_COSINE, lowest_cosine, ordered_scales
+from featstore.errors import SettingsError, StoreError
+from featstore.store import Store, StoredSlide, StoreLike, open_store
 from featstore_heads.settings import as_list
 
 Stores = StoreLike | Iterable[StoreLike]
@@ -18,50 +14,6 @@ def open_stores(stores: Stores) -> list[Store]:
     if not opened:
         raise SettingsError("Give at least one store.")
     return opened
-
-
-def choose_scales(store: Store, scales: str | float | Iterable[str | float] | None) -> list[str]:
-    """The store's scales, or those of them given as a list or as text such as `"5,10"`."""
-    if scales is None:
-        return store.scales
-    chosen = ordered_scales(scales.split(",") if isinstance(scales, str) else as_list(scales))
-    if not chosen or set(chosen) - set(store.scales):
-        raise SettingsError(
-            f"{store.name} has the scales {', '.join(store.scales)}. Give --scales some of them, "
-            f"not {', '.join(chosen) or 'none'}."
-        )
-    return chosen
-
-
-def require_same_features(
-    owner: str,
-    space: FeatureSpace,
-    probe: Mapping[str, np.ndarray],
-    store: Store,
-    scales: Sequence[str],
-) -> None:
-    """Refuse a store whose recipe or probe is not that of `owner`, a model or another store."""
-    space.require_same(
-        store.space,
-        names=(owner, store.name),
-        advice="Extract the slides again with the same settings, or choose shared --scales.",
-        scales=scales,
-    )
-    theirs = store.probe
-    for scale in scales:
-        if scale not in probe and scale not in theirs:
-            continue
-        comparable = (
-            scale in probe and scale in theirs and probe[scale].shape == theirs[scale].shape
-        )
-        cosine = lowest_cosine(probe[scale], theirs[scale]) if comparable else -1.0
-        if cosine < PROBE_COSINE:
-            detail = f"cosine {cosine:.4f}, below {PROBE_COSINE}" if comparable else "other images"
-            raise FeatureSpaceError(
-                f"{owner} and {store.name} state the same recipe, but their probes disagree at "
-                f"{scale} ({detail}), so the features were not computed alike. Extract the slides "
-                "again with the same release of featstore and the same weights."
-            )
 
 
 def gather_slides(stores: Sequence[Store]) -> tuple[dict[str, StoredSlide], dict[str, str]]:
@@ -88,12 +40,5 @@ def gather_slides(stores: Sequence[Store]) -> tuple[dict[str, StoredSlide], dict
 
 
 def recorded_patients(slides: Iterable[StoredSlide]) -> dict[str, str]:
-    """The patients that the stores name. Two origins may use one id for different people."""
-    records = (slide.record for slide in slides)
-    return {
-        record.id: f"{record.origin}/{record.patient}"
-        if record.origin and not is_universal(record.patient)
-        else record.patient
-        for record in records
-        if record.patient
-    }
+    """The patients that the stores name, each by its id within its origin."""
+    return {slide.id: slide.record.patient for slide in slides if slide.record.patient}

@@ -9,13 +9,15 @@ import numpy as np
 
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.store import Store, StoredSlide
+from featstore.store.likeness import require_same_features
 from featstore.store.names import fold, some
-from featstore.store.patients import seen_in_pretraining
+from featstore.store.origins import slide_origins
+from featstore.store.patients import own_id, seen_in_pretraining
 from featstore.store.regions import TISSUE, resolve_region, rows_in_region
 from featstore_heads.bags import Bag
 from featstore_heads.labels import Cohort, LabelSource, match_labels, match_patients, patient_key
 from featstore_heads.settings import AUTO, PathLike, as_list
-from featstore_heads.sources import gather_slides, recorded_patients, require_same_features
+from featstore_heads.sources import gather_slides, recorded_patients
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,9 @@ class Subject:
     label: int
     patient: str | None
     site: str | None
+    origin: str | None = None
+    content: str | None = None
+    """Stands for its features: a pseudonymized copy has them too, but not its fingerprint."""
 
     @property
     def id(self) -> str:
@@ -59,6 +64,7 @@ class Study:
     subjects: list[Subject]
     slides: dict[str, StoredSlide]
     patients: dict[str, str]
+    origins: dict[str, str]
 
 
 def label_source(
@@ -91,16 +97,22 @@ def region_rows(slide: StoredSlide, region: str, min_fraction: float) -> np.ndar
 
 
 def subjects_of(
-    cohort: Cohort, slides: Mapping[str, StoredSlide], rows: Mapping[str, np.ndarray]
+    cohort: Cohort,
+    slides: Mapping[str, StoredSlide],
+    rows: Mapping[str, np.ndarray],
+    origins: Mapping[str, str],
+    sites: Mapping[str, str],
 ) -> list[Subject]:
-    """The cohort's slides in the order of their ids. A slide's origin stands in for its site."""
+    """The cohort's slides in the order of their ids. `sites` stand in where it gives none."""
     return [
         Subject(
             slides[slide],
             rows[slide],
             found.label,
             found.patient,
-            found.site or slides[slide].record.origin,
+            found.site or sites.get(slide),
+            origins.get(slide),
+            slides[slide].record.content(slides[slide].space.scales),
         )
         for slide, found in sorted(cohort.slides.items())
     ]
@@ -115,10 +127,11 @@ def assemble(
 ) -> Study:
     first, *others = stores
     for store in others:
-        require_same_features(first.name, first.space, first.probe, store, scales)
+        require_same_features(first, store, scales)
     slides, rowless = gather_slides(stores)
     recorded = recorded_patients(slides.values())
-    cohort = match_labels(slides, source, patients=recorded)
+    origins, sites = slide_origins(stores)
+    cohort = match_labels(slides, source, patients=recorded, origins=origins)
     _refuse_relabelled_copies(cohort, slides)
 
     if region is not None and fold(region) == AUTO:
@@ -130,10 +143,9 @@ def assemble(
     found = {slide: region_rows(slides[slide], region, min_fraction) for slide in cohort.slides}
     cohort = cohort.without(rowless | {s: why for s, why in found.items() if isinstance(why, str)})
     rows = {slide: rows for slide, rows in found.items() if not isinstance(rows, str)}
-    patients = match_patients(slides, source, patients=recorded)
-    return Study(
-        stores, scales, region, cohort, subjects_of(cohort, slides, rows), slides, patients
-    )
+    patients = match_patients(slides, source, patients=recorded, origins=origins)
+    subjects = subjects_of(cohort, slides, rows, origins, sites)
+    return Study(stores, scales, region, cohort, subjects, slides, patients, origins)
 
 
 def _refuse_relabelled_copies(cohort: Cohort, slides: Mapping[str, StoredSlide]) -> None:
@@ -152,10 +164,11 @@ def _refuse_relabelled_copies(cohort: Cohort, slides: Mapping[str, StoredSlide])
 def pretraining_overlap(study: Study) -> list[str]:
     """The labelled slides that a self-trained encoder saw, or whose patient it saw."""
     tests = [seen_in_pretraining(store.header) for store in study.stores]
+    own = {name: own_id(found, study.origins.get(name)) for name, found in study.patients.items()}
     slides = {
         name
         for name, slide in study.slides.items()
-        if any(was_seen(slide.record, study.patients.get(name)) for was_seen in tests)
+        if any(was_seen(slide.record, own.get(name)) for was_seen in tests)
     }
     patients = {patient_key(study.patients[slide]) for slide in slides & study.patients.keys()}
     return [

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,17 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from featstore.store import folder
+from featstore.store.sheets import as_text
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.settings import ENSEMBLE
 
 Row = dict[str, Any]
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
-
-def as_text(cell: str) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
 
 
 def _cell(value: Any) -> Any:
@@ -32,14 +26,8 @@ def _cell(value: Any) -> Any:
 @contextmanager
 def whole_file(path: Path) -> Iterator[io.TextIOBase]:
     """A text file that appears only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staged = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with staged.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
+    with folder.whole_file(path) as staged, staged.open("w", encoding="utf-8", newline="") as file:
+        yield file
 
 
 def append_rows(file: io.TextIOBase, rows: Sequence[Row], *, header: bool) -> None:

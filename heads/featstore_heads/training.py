@@ -10,7 +10,8 @@ from typing import Any
 
 import xxhash
 
-from featstore.store.documents import digest
+from featstore.store.documents import checksum, digest
+from featstore.store.likeness import choose_scales
 from featstore_heads import model, novelty, tables
 from featstore_heads.crossval import CrossValidation, can_detect
 from featstore_heads.evaluation.results import Results, evaluate
@@ -23,7 +24,7 @@ from featstore_heads.report import training_report
 from featstore_heads.report.cautions import training_cautions
 from featstore_heads.rows import GB, WORKING_BYTES, memory_budget
 from featstore_heads.settings import ENSEMBLE, Log, PathLike, Settings, checked, silent
-from featstore_heads.sources import Stores, choose_scales, open_stores
+from featstore_heads.sources import Stores, open_stores
 from featstore_heads.study import Study, assemble, label_source
 from featstore_heads.trainers import choose_head
 from featstore_heads.trainers.interface import Head, Predictor
@@ -163,7 +164,7 @@ def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: model.Draf
         model.ROSTER: model.seal(_roster(study, folds, verdicts)),
     }
     weights = {name: found for fitted in fits.values() for name, found in fitted.files.items()}
-    scales = {scale: first.space.scales[scale] for scale in study.scales}
+    trained = {scale for store in study.stores for scale in store.header.pretraining}
     manifest = model.Manifest(
         written_by=f"featstore {version('featstore-wsi')}",
         head=head.name,
@@ -171,12 +172,13 @@ def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: model.Draf
         classes=list(study.cohort.classes),
         positive=study.cohort.positive,
         scales=study.scales,
-        space=first.space.model_copy(update={"scales": scales}),
+        space=first.space.at(study.scales),
+        self_trained=[scale for scale in study.scales if scale in trained],
         region=study.region,
         folds=[fold.name for fold in folds],
         detector=held_out.detect,
         decisions={rule: found.decision for rule, found in verdicts.items()},
-        files=dict(sorted(weights.items())) | {n: model.checksum(d) for n, d in files.items()},
+        files=dict(sorted(weights.items())) | {n: checksum(d) for n, d in files.items()},
     )
 
     predictions = _prediction_rows(study, folds, main.tested)
@@ -204,6 +206,7 @@ def _roster(study: Study, folds: Sequence[Fold], verdicts: Mapping[str, Verdicts
             id=name,
             fingerprint=slide.record.fingerprint,
             patient=study.patients.get(name),
+            origin=study.origins.get(name),
             folds=[fold.name for fold in folds if name in places and fold.test[places[name]]],
         )
         for name, slide in study.slides.items()

@@ -1,15 +1,19 @@
 import csv
 import io
 import json
+import shutil
 import zipfile
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import zarr
 
 import featstore
+import featstore_heads
 from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
 from featstore.exchange import pack
+from featstore.store import documents, models
 from featstore.store.creation import ensure_store
 from featstore.store.patients import patient_digest
 from featstore.store.records import Pretraining
@@ -165,3 +169,39 @@ def test_a_store_in_s3_is_packed_and_merged_back(store, s3, tmp_path):
     received = featstore.open_store(tmp_path / "p.zip")
     np.testing.assert_array_equal(received["resection"].features(5), vectors(3)["5x"])
     assert received["resection"].outlines == [TUMOR]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    store = make_store(folder / "s", {f"s{n}": n for n in range(6)})
+    (folder / "t.csv").write_text("slide,y\n" + "".join(f"s{n},{n % 2}\n" for n in range(6)))
+    options = {"target": "y", "head": "linear", "folds": 3, "split_by": "slide"}
+    featstore_heads.train(store, labels=folder / "t.csv", out=folder / "m", **options)
+    return store, pack(folder / "m", folder / "m.zip").file
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors", "changes"),
+    [
+        ("heads/10x-r1f1.safetensors", {"weight": np.zeros((0, 2**40), np.float32)}, {}),
+        ("reference.safetensors", {"other": np.zeros(3)}, {}),
+        ("../outside.safetensors", {"weight": np.zeros(3)}, {}),
+        (None, None, {"classes": ["a", "b", "c"]}),
+        (None, None, {"scales": ["40x"]}),
+        (None, None, {"region": "other"}),
+    ],
+)
+def test_a_model_whose_checksums_hold_may_still_be_refused(model, tmp_path, name, tensors, changes):
+    store, packed = model
+    shutil.unpack_archive(packed, copy := tmp_path / "m")
+    run("score", copy, store.location, "--out", tmp_path / "fine.csv")
+    manifest = models.unseal((copy / "model.json").read_bytes()) | changes
+    if name:
+        (copy / name).write_bytes(data := safetensors.numpy.save(tensors))
+        manifest["files"][name] = documents.checksum(data)
+    (copy / "model.json").write_bytes(models.seal(manifest))
+    assert (
+        "damaged"
+        in run("score", copy, store.location, "--out", tmp_path / "s.csv", status=1).stderr
+    )

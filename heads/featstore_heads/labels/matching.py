@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from featstore.errors import SettingsError
+from featstore.store.joining import Joined, agreed, join, one_spelling
 from featstore.store.names import fold, some, tcga_barcode
+from featstore.store.patients import patient_key
 from featstore.store.tables import Table, TableError
 from featstore_heads.labels.classes import class_key, class_names, model_classes, order_classes
 from featstore_heads.labels.cohort import Cohort, LabelledSlide
-from featstore_heads.labels.records import Joined, agreed, join, one_spelling, patient_key
 from featstore_heads.labels.source import LabelSource, read_tables
 
 
@@ -17,17 +18,19 @@ def match_labels(
     *,
     classes: Sequence[str] | None = None,
     patients: Mapping[str, str] | None = None,
+    origins: Mapping[str, str] | None = None,
 ) -> Cohort:
     """Label the slides from the tables. The result does not depend on the order of their rows.
 
     `classes` are those of a trained model, and slides with another label are left out.
     `patients` stands in where the tables give none, as with patients that a store has recorded.
+    One id under several `origins` is several patients.
     """
     if not source.target:
         raise SettingsError(f"Name the column of {source.table} that has the labels with --target.")
     ids = sorted(set(slide_ids))
     tables = read_tables(source)
-    joined = join(ids, tables, patients or {})
+    joined = join(ids, tables, patients or {}, origins or {})
     if not joined.label_rows:
         raise _nothing_matched(ids, tables, joined)
 
@@ -56,10 +59,14 @@ def match_labels(
 
 
 def match_patients(
-    slide_ids: Iterable[str], source: LabelSource, *, patients: Mapping[str, str] | None = None
+    slide_ids: Iterable[str],
+    source: LabelSource,
+    *,
+    patients: Mapping[str, str] | None = None,
+    origins: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
     """The patient of each slide for which one is known, with or without a label."""
-    joined = join(sorted(set(slide_ids)), read_tables(source), patients or {})
+    joined = join(sorted(set(slide_ids)), read_tables(source), patients or {}, origins or {})
     return one_spelling(joined.patients, patient_key)
 
 
