@@ -18,8 +18,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 GB = 10**9
-WORKING_BYTES = int(1.5 * GB)
-"""The part of the budget that is set aside for the libraries, a network and its optimiser."""
+WORKING_BYTES = 2 * GB
+"""The part of the budget that is set aside for the libraries, a network and the allocator."""
 
 _MIN_BLOCK_BYTES = 64 * 2**20
 _READERS = 2

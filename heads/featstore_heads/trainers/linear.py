@@ -23,7 +23,6 @@ from featstore_heads.trainers.interface import (
 RIDGES = 10.0 ** np.arange(3, -2.1, -0.5)
 """Strongest first, in units of one standardised feature's variance."""
 
-_USUAL_RIDGE = 0.3
 _KRYLOV_STEPS = 96
 # The separation that sets the logits' scale is kept in this range: a head that validates badly
 # still ranks its rows, and one that validates perfectly does not round to 0 and 1.
@@ -100,8 +99,10 @@ class Linear:
         patch_widths = widths * np.median(slide_widths / widths)
         leads = (gaps / patch_widths + gaps / slide_widths).mean(axis=1) / 2
         merits = leads / (2 * np.linalg.norm(validation.weights))
-        # A few validation slides can favour any strength by chance, so the far ones must earn it.
-        best = int((merits - np.log10(RIDGES / _USUAL_RIDGE) ** 2 / 8).argmax())
+        # A few validation slides can favour any strength by chance, so one that is far from the
+        # usual strength for this many rows must earn its place.
+        usual = np.clip(train.dim / train.sizes.sum(), 0.03, 3)
+        best = int((merits - np.log10(RIDGES / usual) ** 2 / 8).argmax())
         gap = np.clip(gaps[best] / widths[best], *_SEPARATION) * widths[best]
         weight = weights[best] * (classes - 1) / classes * gap.sum() / (widths[best] ** 2).sum()
         return Fit(
