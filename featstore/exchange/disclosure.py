@@ -61,12 +61,12 @@ def store_notes(
     added: Collection[str],
 ) -> list[str]:
     notes = weights_notes(store.space.at(scales), added)
-    if unknown := [s for s, record in sent.items() if s != record.id and not record.patient]:
+    if unknown := sorted(s for s, r in sent.items() if s != r.id and not r.patient):
         notes.append(
             f"No patient is known for {len(unknown):,} slide(s) ({some(unknown, 3)}), so the "
             "receiver cannot keep a patient's slides in one fold. Give --slide-table."
         )
-    if facts.columns and (unlabelled := [slide for slide in sent if slide not in facts.cells]):
+    if facts.columns and (unlabelled := sorted(sent.keys() - facts.cells.keys())):
         notes.append(f"{len(unlabelled):,} slide(s) have no label row: {some(unlabelled, 3)}.")
     if LABELS in store.attachments and not facts.columns:
         notes.append(f"Its labels stay behind. To pass them on, give --labels {store.name}.")

@@ -60,10 +60,8 @@ def read_arrays(path: Path, format: str) -> tuple[np.ndarray, np.ndarray]:
 def _trident(path: Path, features: "h5py.Dataset", said: dict[str, Any]) -> Statement:
     folder = path.resolve().parent.name
     named = folder.removeprefix("features_") if folder.startswith("features_") else None
-    power, size = (
-        said.get("level0_magnification"),
-        (said.get("level0_width"), said.get("level0_height")),
-    )
+    power = said.get("level0_magnification")
+    width, height = said.get("level0_width"), said.get("level0_height")
     return Statement(
         dim=features.shape[1],
         coords="level0",
@@ -72,7 +70,7 @@ def _trident(path: Path, features: "h5py.Dataset", said: dict[str, Any]) -> Stat
         scale=said.get("target_magnification"),
         mpp=10 / power if power else None,  # TRIDENT's own rule
         side=said.get("patch_size_level0"),
-        size=size if all(size) else None,
+        size=(width, height) if width and height else None,
     )
 
 
@@ -128,7 +126,7 @@ def _dataset(file: "h5py.File", name: str) -> "h5py.Dataset":
     found = file[name] if isinstance(link, h5py.HardLink) else None
     if not isinstance(found, h5py.Dataset) or found.is_virtual or found.external:
         raise ValueError(f"`{name}` is not an array that lies in the file itself")
-    shape = found.shape or ()
+    shape: tuple[int, ...] = found.shape or ()
     if len(shape) != 2 or found.dtype.kind not in "fiu":
         raise ValueError(f"`{name}` is {found.dtype} of shape {shape}, not a row of numbers a tile")
     declared = max(math.prod(shape), math.prod(found.chunks or ())) * found.dtype.itemsize

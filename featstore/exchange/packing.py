@@ -166,7 +166,7 @@ def _store_entries(
 ) -> Iterator[tuple[str, bytes | memoryview]]:
     """Each file of the pack, a chunk at a time. `classes` collects the outlines' names."""
     probe = {scale: rows for scale, rows in store.probe.items() if scale in scales}
-    yield from (skeleton(probe) | added).items()
+    yield from {**skeleton(probe), **added}.items()
     outlined = []
     for slide_id, record in sent.items():
         slide, folder = store[slide_id], f"slides/{slide_key(record.id)}"

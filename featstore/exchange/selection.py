@@ -120,8 +120,8 @@ def _label_table(
     table = read_table(path, {**wanted, **roles})
     ids = {table.columns[role] for role in roles if role in table.columns}
     if not ids:
-        names = [*SLIDE_COLUMNS, *PATIENT_COLUMNS]
-        raise table.no_column(names, "Name the ids with --slide-column or --patient-column.")
+        usual = [*SLIDE_COLUMNS, *PATIENT_COLUMNS]
+        raise table.no_column(usual, "Name the ids with --slide-column or --patient-column.")
     if not wanted:
         others = some((heading for heading in table.header if heading not in ids), 20)
         raise SettingsError(f"Choose the columns of {path} to share, with --columns: {others}.")

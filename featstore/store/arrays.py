@@ -26,7 +26,7 @@ _CRC_RESIDUE = 0x48674BC7  # the CRC-32C of any bytes that end with their own
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
 _CRC = {"name": "crc32c"}
-_OPTIONAL = {"attributes": {}, "storage_transformers": [], "dimension_names": None}
+_OPTIONAL: dict[str, Any] = {"attributes": {}, "storage_transformers": [], "dimension_names": None}
 
 
 def describe(values: np.ndarray) -> ArrayRecord:
@@ -46,7 +46,7 @@ def to_files(values: Mapping[str, np.ndarray]) -> dict[str, memoryview]:
     import zarr  # slow to load, and readers do without
     from zarr.storage import MemoryStore
 
-    files = {}
+    files: dict[str, memoryview] = {}
     for name, array in values.items():
         # Embeddings barely compress, and are read far more often than pictures.
         codecs: Any = [_ZSTD, _CRC] if array.dtype == np.uint8 else [_CRC]

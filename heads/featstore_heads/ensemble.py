@@ -56,7 +56,10 @@ class Acquaintance:
         slides: Mapping[str, StoredSlide],
         patients: Mapping[str, str],
         origins: Mapping[str, str],
+        scales: list[str],
     ) -> None:
+        self._scales = scales
+        self._by_content = {m.content: m.fingerprint for m in members if m.content}
         self._tested = {member.fingerprint: member.folds for member in members if member.folds}
         self._names: dict[str, set[_Person]] = defaultdict(set)
         for member in members:
@@ -66,22 +69,22 @@ class Acquaintance:
         homes = {member.fingerprint: member.origin for member in members}
         labs: dict[str | None, set[str | None]] = defaultdict(set)
         for name, slide in slides.items():
-            if slide.record.fingerprint in homes:
-                labs[origins.get(name)].add(homes[slide.record.fingerprint])
+            if self._fingerprint(slide) in homes:
+                labs[origins.get(name)].add(homes[self._fingerprint(slide)])
         if not labs[None] and None not in homes.values():  # one's own slides may be any lab's
             labs[None] = set(homes.values())
         for name, slide in slides.items():
             origin = origins.get(name)
             found = _people(patients.get(name), origin, [origin, *labs[origin]])
-            self._names[slide.record.fingerprint] |= found
+            self._names[self._fingerprint(slide)] |= found
         self._of_patient = defaultdict(list)
         for fingerprint, folds in self._tested.items():
-            for patient in self._names[fingerprint]:
-                self._of_patient[patient].append(set(folds))
+            for person in self._names[fingerprint]:
+                self._of_patient[person].append(set(folds))
 
     def of(self, slide: StoredSlide) -> tuple[str | None, list[str]]:
         """What training had of the slide, and if anything, the folds that tested that."""
-        fingerprint = slide.record.fingerprint
+        fingerprint = self._fingerprint(slide)
         if fingerprint in self._tested:
             return "slide", self._tested[fingerprint]
         relatives = [folds for name in self._names[fingerprint] for folds in self._of_patient[name]]
@@ -89,6 +92,11 @@ class Acquaintance:
             return None, []
         # After a split by slide, no fold may have been spared the whole patient.
         return "patient", sorted(set.intersection(*relatives) or set.union(*relatives))
+
+    def _fingerprint(self, slide: StoredSlide) -> str:
+        """As the model knows it. A pseudonymized copy has another, but the same features."""
+        content = slide.record.content(self._scales) or ""
+        return self._by_content.get(content, slide.record.fingerprint)
 
 
 class Ensemble:

@@ -64,6 +64,8 @@ class Member(Frozen):
     fingerprint: str
     patient: str | None
     origin: str | None = None
+    content: str | None = None
+    """Stands for its features at the model's scales."""
     folds: list[FoldName]
 
 

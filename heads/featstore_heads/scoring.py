@@ -149,7 +149,7 @@ def score(
     ensemble = Ensemble(
         saved, trained.head if trained else head, trained.unsaved if trained else {}
     )
-    acquaintance = Acquaintance(saved.roster.slides, slides, patients, origins)
+    acquaintance = Acquaintance(saved.roster.slides, slides, patients, origins, manifest.scales)
     rows: list[tables.Row] = []
     clock, kept = Clock(len(wanted), "slides", log), {}
     with ExitStack() as files:

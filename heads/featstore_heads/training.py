@@ -207,6 +207,7 @@ def _roster(study: Study, folds: Sequence[Fold], verdicts: Mapping[str, Verdicts
             fingerprint=slide.record.fingerprint,
             patient=study.patients.get(name),
             origin=study.origins.get(name),
+            content=slide.record.content(study.scales),
             folds=[fold.name for fold in folds if name in places and fold.test[places[name]]],
         )
         for name, slide in study.slides.items()

@@ -81,3 +81,17 @@ def test_another_labs_patients_are_not_taken_for_training_patients(labs, tmp_pat
     merge([labs / "pool", later], tmp_path / "all", origins="b")
     found = seen(tmp_path / "all")
     assert (found["a0"], found["b0"], found["b9"]) == ("no", "slide", "patient")
+
+
+def test_a_pseudonymized_copy_is_never_taken_for_a_new_slide(labs, tmp_path):
+    copy = pack(labs / "b", tmp_path / "copy.zip", pseudonymize=True).file
+    train(labs / "b", labs / "slides.csv", tmp_path / "m")
+    scored = featstore_heads.score(tmp_path / "m", copy, out=tmp_path / "s.csv")
+    assert {row["in_training"] for row in scored.rows} == {"slide"}
+
+    with copy.with_suffix(".key.csv").open() as file:
+        names = {row["slide"]: row["slide_pseudonym"] for row in csv.DictReader(file)}
+    rows = [(name, int(slide[1:]) % 2) for slide in names for name in (slide, names[slide])]
+    table = write(tmp_path / "both.csv", ("slide", "y"), rows)
+    folds = {row["slide"]: row["fold"] for row in train([labs / "b", copy], table, tmp_path / "n")}
+    assert all(folds[slide] == folds[name] for slide, name in names.items())
