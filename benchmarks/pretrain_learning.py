@@ -19,13 +19,19 @@ methods = ["imagenet", "finetune", "start", "mocov1", "mocov2", "neighbor"]
 [pretrain]
 slides = "mosaics"
 init = "random"
-steps = 150
+steps = 120
+learning_rate = 0.015
 batch_size = 64
 crop = 64
 
 [finetune]
 epochs = 2
-crop = 96
+crop = 64
+max_patches = 8
+learning_rate = 0.01
+
+[heads]
+head = "linear"
 
 [cohorts.breast]
 slides = '{cohort}/slides'

@@ -13,9 +13,6 @@ from featstore.slides.grid import PATCH_PX
 CACHED_PX = 320
 """A patch with its margin, in which a 224 px crop can turn by any angle."""
 
-JITTER = 0.4
-"""The most by which brightness, contrast and saturation change."""
-
 _CPU_RUN = 8  # images whose float copies stay in a CPU's cache
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -33,15 +30,22 @@ class Views(NamedTuple):
         return Views(*(values[images] for values in self))
 
 
-def draw_views(count: int, crop: int, rng: np.random.Generator) -> Views:
-    """A small crop goes anywhere in the patch, and a large one into the margin too."""
-    reach = max(CACHED_PX - PATCH_PX, PATCH_PX - crop) / 2
-    return Views(
-        rng.uniform(-reach, reach, (count, 2)),
-        rng.uniform(0, 2 * np.pi, count),
-        rng.choice([-1.0, 1.0], (count, 2)),
-        rng.uniform(1 - JITTER, 1 + JITTER, (count, 3)),
-    )
+def draw_views(
+    count: int, crop: int, jitter: float, rng: np.random.Generator
+) -> tuple[Views, Views]:
+    """Two views of each image. Small crops share a random spot, and overlap as full ones do."""
+    spots = rng.uniform(-1, 1, (count, 2)) * (PATCH_PX - crop) / 2
+    reach = (CACHED_PX - PATCH_PX) / 2 * crop / PATCH_PX
+
+    def draw() -> Views:
+        return Views(
+            spots + rng.uniform(-reach, reach, (count, 2)),
+            rng.uniform(0, 2 * np.pi, count),
+            rng.choice([-1.0, 1.0], (count, 2)),
+            rng.uniform(1 - jitter, 1 + jitter, (count, 3)),
+        )
+
+    return draw(), draw()
 
 
 def augment(patches: Tensor, views: Views, crop: int) -> Tensor:

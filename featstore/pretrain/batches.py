@@ -52,7 +52,7 @@ class Batches:
         patches, crop = self._epoch(epoch)[place], self._recipe.crop
         rng = np.random.default_rng([self._recipe.seed, _STEP, step])
         key_order = rng.permutation(len(patches))
-        views = draw_views(len(patches), crop, rng), draw_views(len(patches), crop, rng)
+        views = draw_views(len(patches), crop, self._recipe.jitter, rng)
         needed = np.union1d(np.arange(len(patches))[self._share], key_order[self._share])
         pixels = self._patches.read(patches[needed], self._team.device)
         return _Loaded(patches, key_order, views, needed, pixels)

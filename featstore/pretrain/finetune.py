@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from featstore.encoders.device import Device
+from featstore.encoders.embedder import thread_pool
 from featstore.encoders.resnet import WIDTH
 from featstore.encoders.weights import Encoder
 from featstore.errors import FeatstoreError
@@ -23,7 +24,7 @@ from featstore.extract.survey import survey
 from featstore.pretrain.augment import augment, center_crop, draw_views
 from featstore.pretrain.cache import Entry, PatchCache, Patches, read_ahead, reading, stain_numbers
 from featstore.pretrain.network import Network, Optimiser, images_per_pass, repeatable
-from featstore.pretrain.recipe import MAX_PATCHES, Options, Precision, cosine_decay, warm_up
+from featstore.pretrain.recipe import JITTER, MAX_PATCHES, Options, Precision, cosine_decay, warm_up
 from featstore.pretrain.sampling import epoch_batches
 from featstore.pretrain.sources import Source
 from featstore.slides.grid import PATCH_PX, spread_order
@@ -92,7 +93,7 @@ class Finetuner:
                 network.train()
                 batches = list(epoch_batches(len(patches), recipe.batch_size, rng))
                 for numbers, pixels in zip(batches, self._read(patches, batches), strict=True):
-                    views = draw_views(len(pixels), recipe.crop, rng)
+                    views, _ = draw_views(len(pixels), recipe.crop, JITTER, rng)
                     logits = network(augment(pixels, views, recipe.crop))
                     loss = functional.cross_entropy(logits, device.upload(labels[numbers]))
                     optimiser.backward(loss)
@@ -115,7 +116,7 @@ class Finetuner:
     def predict(self, network: Network, scale: str, slide: Labelled) -> np.ndarray:
         """(N, K) probabilities of all the slide's locations, from extraction's own pixels."""
         found = np.full((len(slide.centers), self.classes), np.nan, np.float32)
-        with reading(self.device) as readers, slide.source.open() as opened:
+        with thread_pool(self.device.readers, "read") as readers, slide.source.open() as opened:
             cutter = PatchCutter([scale], self.stain, self.device, readers)
             surveyed = survey(opened, PATCH_PX, self.stain)
             with closing(cutter.cut(surveyed, slide.centers)) as steps, repeatable(self.device):

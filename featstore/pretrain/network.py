@@ -49,19 +49,10 @@ class SplitBatchNorm(nn.BatchNorm2d):
         return functional.batch_norm(x, None, None, weight, bias, training=True, eps=self.eps)
 
 
-class _RowNorm(SplitBatchNorm):
-    """For (N, C) rows."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x[..., None, None]).flatten(1)
-
-
 class Network(nn.Module):
     """The backbone, and a head whose layers have these `widths`. It takes pixels from 0 to 255.
 
-    With `quick_start` each residual block starts as the identity, and batch norm follows each of
-    the head's layers. Without that, all embeddings start out pointing one way, and a short run
-    ends before they have spread.
+    With `quick_start` each residual block starts as the identity, which speeds up a short run.
     """
 
     def __init__(
@@ -80,13 +71,7 @@ class Network(nn.Module):
             self.backbone = resnet50(norm_layer=SplitBatchNorm, zero_init_residual=quick_start)
             layers = [nn.Linear(*sizes) for sizes in pairwise([WIDTH, *widths])]
         self.backbone.fc = nn.Identity()
-        self.head = nn.Sequential()
-        for number, layer in enumerate(layers, start=1):
-            self.head.append(layer)
-            if quick_start:
-                self.head.append(_RowNorm(layer.out_features))
-            if number < len(layers):
-                self.head.append(nn.ReLU())
+        self.head = nn.Sequential(*[part for layer in layers for part in (layer, nn.ReLU())][:-1])
         if start is not None:
             self.backbone.load_state_dict(self.backbone.state_dict() | dict(start))
         self.dtype = arithmetic(device, precision)

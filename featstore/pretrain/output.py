@@ -4,7 +4,7 @@ import io
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +43,7 @@ class Output:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.work.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.work / "lock").acquire(blocking=False)
-        except Timeout:
-            raise FeatstoreError(
-                f"Another run is writing {self.root}. Wait for it, or give another --out."
-            ) from None
+        lock = sole_writer(self.root, self.work / "lock")
         try:
             with lock:
                 for torn in self.work.glob(".*.partial"):
@@ -143,6 +137,14 @@ class Output:
                 f"{path} is from another run{how}, and is left as it is. Repeat that run's "
                 "command, give another --out, or delete the file."
             )
+
+
+def sole_writer(out: Path, lock: Path) -> AbstractContextManager[object]:
+    """Takes the lock that guards the folder `out`, or refuses. Leaving the context frees it."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(Timeout):
+        return FileLock(lock).acquire(blocking=False)
+    raise FeatstoreError(f"Another run is writing {out}. Wait for it, or give another --out.")
 
 
 def _shown(value: object) -> object:

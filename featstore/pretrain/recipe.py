@@ -16,6 +16,8 @@ Precision = Literal["auto", "float32"]
 RANDOM = "random"
 MAX_PATCHES = 144
 NORM_GROUPS = 8
+JITTER = 0.2
+"""The most by which brightness, contrast and saturation change."""
 SGD_MOMENTUM = 0.9
 WEIGHT_DECAY = 1e-4
 
@@ -50,6 +52,11 @@ class Recipe(Options):
     @property
     def default_init(self) -> str:
         return RANDOM if self.preset else DEFAULT_ENCODER
+
+    @property
+    def jitter(self) -> float:
+        """The paper gives no strength, so its preset has MoCo's."""
+        return 0.4 if self.preset else JITTER
 
 
 class Schedule(Frozen):
@@ -119,7 +126,9 @@ def schedule_for(recipe: Recipe, patches: int, processes: int = 1) -> Schedule:
     momentum = recipe.key_momentum
     if momentum is None:
         # The published 0.999 forgets the start in 1,000 steps, which a short run does not have.
-        momentum = _KEY_MOMENTUM if paper else min(_KEY_MOMENTUM, 1 - 1 / max(steps / 10, 20))
+        momentum = _KEY_MOMENTUM if paper else min(_KEY_MOMENTUM, 1 - 1 / max(steps / 10, 100))
+    # Queries learn to tell old keys by their age and not by their tissue, so none may grow old.
+    fresh = max(batch, min(patches, batch * max(4, steps // 25)))
     return Schedule(
         method=recipe.method,
         patches=patches,
@@ -128,6 +137,6 @@ def schedule_for(recipe: Recipe, patches: int, processes: int = 1) -> Schedule:
         warm_up_steps=0 if paper else int(_WARM_UP * steps),
         learning_rate=recipe.learning_rate or _RATE_PER_QUERY * batch,
         temperature=0.07 if recipe.method == "mocov1" else 0.2,
-        queue_size=recipe.queue_size or (_QUEUE if paper else min(_QUEUE, max(patches, batch))),
+        queue_size=recipe.queue_size or (_QUEUE if paper else min(_QUEUE, fresh)),
         key_momentum=momentum,
     )

@@ -1,8 +1,11 @@
 import csv
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 from click.testing import CliRunner
@@ -11,9 +14,12 @@ from sklearn.metrics import roc_auc_score
 import featstore
 import featstore_heads
 from featstore.encoders.device import pick_device
+from featstore.errors import FeatstoreError
 from featstore.pretrain.finetune import Finetuner
 from featstore.pretrain.network import Network
 from featstore_cli.commands import main
+from featstore_cli.workflows.compare.checks import call_roll, require_unseen
+from featstore_cli.workflows.compare.plan import read_plan
 from tests import synthetic
 from tests.browser import rendered
 
@@ -44,6 +50,7 @@ slides = "cohort"
 labels = "labels.csv"
 target = "dark"
 """
+SHARED_PATIENT = 'allow_overlap = true\n[pretrain]\nmanifest = "manifest.csv"'
 
 
 def run(*arguments):
@@ -64,6 +71,7 @@ def lab(tmp_path_factory):
     synthetic.write_svs(folder / "unlabelled/u.svs", synthetic.tissue(448, 448, 9), 1.0)
     labels = "".join(f"s{n},p{n},{n % 2}\n" for n in range(6))
     (folder / "labels.csv").write_text(f"slide,patient,dark\n{labels}")
+    (folder / "manifest.csv").write_text("path,patient\nunlabelled/u.svs,P4\n")
     tensors = Network([], None, pick_device("cpu"), 0, quick_start=True).backbone_tensors()
     weights = {name: tensor.contiguous() for name, tensor in tensors.items()}
     safetensors.torch.save_file(weights, folder / "weights.safetensors")
@@ -85,10 +93,11 @@ def test_an_experiment_runs_every_method_on_the_same_folds_and_resumes(lab, tmp_
         return fit(self, scale, train, validation, *rest)
 
     monkeypatch.setattr(Finetuner, "fit", watched)
-    assert run(plan(lab, "whole"), "--out", tmp_path).exit_code == 1
+    experiment = plan(lab, "whole", '[pretrain]\nslides = "unlabelled"', SHARED_PATIENT)
+    assert run(experiment, "--out", tmp_path).exit_code == 1
     heavy = [*tmp_path.glob("encoders/*/*.safetensors"), *tmp_path.glob("toy/*/model.json")]
     written = [path.stat().st_mtime_ns for path in heavy]
-    done = run(plan(lab, "whole"), "--out", tmp_path, "--json")
+    done = run(experiment, "--out", tmp_path, "--json")
     assert done.exit_code == 0, done.stderr
     assert len(heavy) == 3 and [path.stat().st_mtime_ns for path in heavy] == written
 
@@ -102,12 +111,13 @@ def test_an_experiment_runs_every_method_on_the_same_folds_and_resumes(lab, tmp_
     assert auc["imagenet"]["10x"] == auc["neighbor"]["ensemble"] == {"patch": 1, "slide": 1}
     assert len(rows(tmp_path / "differences.csv")) == 3 * 2 * 2
     assert "2 steps on 4 patches" in (tmp_path / "comparison.md").read_text()
+    assert "Neighbour MoCo: The encoder was pretrained on 1 of the test slides" in done.stderr
+    assert "or on their patients (s4)" in (tmp_path / "toy/neighbor/report.html").read_text()
     assert not list(tmp_path.rglob("*.rgb"))
 
 
 def test_pretraining_on_a_test_slide_or_its_patient_is_refused_before_any_work(lab, tmp_path):
     shutil.copy(lab / "cohort/s2.svs", tmp_path / "renamed.svs")
-    (lab / "manifest.csv").write_text("path,patient\nunlabelled/u.svs,P4\n")
     leaks = {"s2": f"slides = '{tmp_path}'", "s4": "manifest = 'manifest.csv'"}
     for slide, line in leaks.items():
         done = run(plan(lab, "leak", 'slides = "unlabelled"', line), "--out", tmp_path / "out")
@@ -130,6 +140,27 @@ def test_a_wrong_file_is_wrong_usage(lab, tmp_path, old, new, message):
     done = run(plan(lab, "wrong", old, new), "--out", tmp_path / "out")
     assert done.exit_code == 2 and message in done.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_the_ebv_pages_experiment_fits_the_real_tables(samples, tmp_path):
+    """The slides are synthetic, under the names that TCGA gives its files."""
+    page = (Path(__file__).parents[2] / "docs/ebv.md").read_text("utf-8")
+    (tmp_path / "ebv.toml").write_text(re.search("```toml(.*?)```", page, re.DOTALL)[1])
+    clinical = pd.read_csv(
+        shutil.copy(samples / "labels/TCGA_STAD_DX_CLINI.csv", tmp_path / "clinical.csv")
+    )
+    for n, name in enumerate(pd.read_csv(samples / "labels/TCGA_STAD_DX_SLIDE.csv").FILENAME):
+        file = tmp_path / f"stad/{n}/{name}.{n:08x}-0000-0000-0000-000000000000.svs"
+        synthetic.write_svs(file, synthetic.tissue(16, 16, n), 0.25)
+    experiment, said = read_plan(tmp_path / "ebv.toml"), []
+    rolls = {name: call_roll(name, own, said.append) for name, own in experiment.cohorts.items()}
+    assert "32 slides of 28 patients" in said[0] and "351 slides of 330 patients" in said[0]
+    labelled = clinical.dropna(subset="isEBV")[["PATIENT"]]
+    labelled.to_csv(tmp_path / "labelled.csv", index=False)
+    require_unseen(experiment, rolls, [])
+    labelled[:100].to_csv(tmp_path / "labelled.csv", index=False)
+    with pytest.raises(FeatstoreError, match="Pretraining sees"):
+        require_unseen(experiment, rolls, [])
 
 
 def trained(folder, name, signal, classes=2, **options):

@@ -143,7 +143,7 @@ def test_colour_changes_match_torchvision(colours):
 
 
 def test_each_image_gets_its_own_view_and_no_blank_corner():
-    views = draw_views(24, 224, np.random.default_rng(0))
+    views, _ = draw_views(24, 224, 0.4, np.random.default_rng(0))
     flat = augment(torch.full((24, 3, 320, 320), 100, dtype=torch.uint8), views, 224)
     assert flat.flatten(1).std(dim=1).max() < 0.01
     assert len(flat.flatten(1).mean(dim=1).unique()) == 24

@@ -130,6 +130,14 @@ def test_finished_work_is_skipped_and_never_replaced_by_another_run(slides, trai
     assert not (trained / "unfinished").exists()
 
 
+def test_a_second_run_on_one_folder_is_refused(slides, tmp_path):
+    def intrude(_):
+        pretrain(slides, tmp_path, **QUICK)
+
+    with pytest.raises(FeatstoreError, match="Another run is writing"):
+        pretrain(slides, tmp_path, **QUICK, log=lambda line: "Disk" in line and intrude(line))
+
+
 def test_two_processes_train_what_one_does(slides, trained, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -29,7 +29,7 @@ _RECIPE_OPTIONS = (
     ("--max-patches", int, "N", "The most patches per slide and scale.  [default: 144]"),
     ("--crop", int, "PX", "The side of the training crops; less is quicker.  [default: 224]"),
     ("--learning-rate", float, "RATE", "The peak rate.  [default: 0.015 at batch 128]"),
-    ("--queue-size", int, "N", "Negatives.  [default: the patches, up to 65536]"),
+    ("--queue-size", int, "N", "Negatives.  [default: up to 65536, less in a short run]"),
     ("--key-momentum", float, "M", "Of the key encoder.  [default: 0.999, less in a short run]"),
     ("--seed", int, "N", "Decides the weights, batches and views.  [default: 0]"),
     ("--checkpoint-every", float, "SECONDS", "The most work that a kill costs.  [default: 300]"),

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 import featstore.extract
 import featstore.pretrain
 import featstore_heads
@@ -17,6 +15,7 @@ from featstore.encoders.weights import Encoder, load_encoders
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.extract.settings import StainChoice, choose_scales, stain_for
 from featstore.pretrain.finetune import Finetuner
+from featstore.pretrain.output import sole_writer
 from featstore.pretrain.recipe import RANDOM, Recipe, make_recipe
 from featstore.store import open_store
 from featstore.store.documents import digest
@@ -67,14 +66,7 @@ def compare(
     if not plan.allow_overlap:
         require_unseen(plan, rolls, earlier)
 
-    root.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(root / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise FeatstoreError(
-            f"Another comparison is running in {root}. Wait for it, or give another --out."
-        ) from None
-    with lock:
+    with sole_writer(root, root / ".lock"):
         run = _Run(plan, root, scales, stain, imagenet, rolls, log, pretraining, extraction)
         comparison = write_comparison(run.everything())
         shutil.rmtree(run.cache, ignore_errors=True)
