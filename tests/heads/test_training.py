@@ -65,7 +65,7 @@ def test_a_linear_run_loads_neither_torch_nor_scikit_learn(cohort, tmp_path):
         ({"split_by": "ward"}, "--split-by"),
         ({"min_region_fraction": 2}, "--min-region-fraction"),
         ({"memory": "lots"}, "--memory"),
-        ({"scales": "20"}, "--scales"),
+        ({"scales": "20"}, "scales 5x, 10x.*20x"),
         ({"preset": "paper"}, "--preset"),
         ({"epochs": 3}, "--epochs"),
         ({"region": "auto"}, "--region"),
