@@ -7,7 +7,7 @@ from featstore.annotations.finding import EXTENSIONS, find_annotations
 from featstore.annotations.reading import read_outlines
 from featstore.annotations.shapes import AnnotationError
 from featstore.errors import DamagedStoreError, FeatstoreError
-from featstore.store import Store, StoreLike, open_store
+from featstore.store import Outline, Store, StoreLike, open_store
 from featstore.store.names import some
 from featstore.store.regions import inside
 from featstore.store.space import Frozen
@@ -59,12 +59,10 @@ def annotate(store: StoreLike, folder: str | os.PathLike[str]) -> AnnotateResult
     )
 
 
-def _annotate_slide(store: Store, slide_id: str, path: Path) -> dict[str, int]:
-    slide = store[slide_id]
-    outlines = read_outlines(path, slide.record.geometry)
-    centers = slide.centers
+def replace_outlines(store: Store, slide_id: str, outlines: list[Outline], path: Path) -> None:
+    """Keep the outlines that were read from `path`, unless that would only erase others."""
     try:
-        before = slide.outlines
+        before = store[slide_id].outlines
     except DamagedStoreError:
         before = None  # writing them again is the repair
     if before and not outlines:
@@ -74,4 +72,10 @@ def _annotate_slide(store: Store, slide_id: str, path: Path) -> dict[str, int]:
         )
     if outlines != before:
         store.set_outlines(slide_id, outlines)
+
+
+def _annotate_slide(store: Store, slide_id: str, path: Path) -> dict[str, int]:
+    slide = store[slide_id]
+    outlines, centers = read_outlines(path, slide.record.geometry), slide.centers
+    replace_outlines(store, slide_id, outlines, path)
     return {outline.name: int(inside([outline], centers).sum()) for outline in outlines}

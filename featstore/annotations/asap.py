@@ -10,14 +10,16 @@ from featstore.annotations.shapes import Shape, rectangle
 _NO_AREA = {"dot", "pointset", "measurement"}
 _EXCLUSION = re.compile(r"exclu(de|ded|sions?)([^a-z].*)?|holes?", re.IGNORECASE)
 # CAMELYON16 has tumour in groups `_0` and `_1`, and the normal tissue within it in `_2`.
-_CAMELYON_GROUPS = {"", "_0", "_1", "_2", "Tumor", "Exclusion"}
+_CAMELYON_TUMOUR = {"_0", "_1"}
+_CAMELYON_GROUPS = {"", "_2", "Tumor", "Exclusion"}
 
 
 def read_shapes(root: Element) -> Iterator[Shape]:
     """An exclusion group is cut out of its parent group, or of all groups if it has none."""
     parents = {group.get("name"): _group_of(group) for group in root.iter("group")}
     annotations = list(root.iter("annotation"))
-    camelyon = set(map(_group_of, annotations)) <= _CAMELYON_GROUPS
+    groups = set(map(_group_of, annotations))
+    camelyon = bool(groups & _CAMELYON_TUMOUR) or groups <= _CAMELYON_GROUPS
     for annotation in annotations:
         kind, group = annotation.get("type", "").lower(), _group_of(annotation)
         if kind in _NO_AREA:
@@ -27,7 +29,12 @@ def read_shapes(root: Element) -> Iterator[Shape]:
         ring = points((vertex.get("x"), vertex.get("y")) for vertex in vertices)
         negative = bool(_EXCLUSION.fullmatch(group)) or (camelyon and group == "_2")
         layer = (parents.get(group) or None) if negative else group
-        yield Shape(group, [rectangle(ring) if kind == "rectangle" else ring], layer, negative)
+        yield Shape(
+            "Tumor" if group in _CAMELYON_TUMOUR else group,
+            [rectangle(ring) if kind == "rectangle" else ring],
+            layer,
+            negative,
+        )
 
 
 def _group_of(element: Element) -> str:

@@ -15,6 +15,8 @@ from torch import Tensor, dtype
 from featstore.encoders.resnet import CPU_BATCH, has_onednn
 from featstore.errors import FeatstoreError, SettingsError
 
+_MAX_READERS = 16  # more only wait for Python's lock; worker processes are the way on
+
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 
@@ -36,8 +38,17 @@ class Device:
 
     def upload(self, values: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(values)
+        if not self.is_gpu:
+            return tensor.to(self.torch)
         # torch keeps pinned buffers in a pool, and reuses one only after its copy is done.
-        return (tensor.pin_memory() if self.is_gpu else tensor).to(self.torch, non_blocking=True)
+        with torch.cuda.device(self.torch):  # or pinning would open a context on the first GPU
+            return tensor.pin_memory().to(self.torch, non_blocking=True)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """cuBLAS, cuDNN and torch's CPU allocator raise a plain `RuntimeError`."""
+    signs = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 def usable_cores() -> int:
@@ -67,7 +78,9 @@ def pick_device(name: str = "auto", cores: int | None = None) -> Device:
         # Without these instructions bfloat16 is emulated, and slower than float32.
         native = has_onednn() and torch.cpu._is_avx512_bf16_supported()
         fast = (torch.bfloat16,) if native else ()
-        return Device(torch.device("cpu"), cores, max(2, cores // 4), CPU_BATCH, fast)
+        return Device(
+            torch.device("cpu"), cores, min(max(2, cores // 4), _MAX_READERS), CPU_BATCH, fast
+        )
     gpu = torch.device("cuda", int(index or 0))
     if gpu.index >= (found := torch.cuda.device_count()):
         raise FeatstoreError(
@@ -78,7 +91,13 @@ def pick_device(name: str = "auto", cores: int | None = None) -> Device:
     both = torch.cuda.get_device_capability(gpu) >= (8, 0)
     fast_types = (torch.float16, torch.bfloat16) if both else (torch.float16,)
     memory = torch.cuda.get_device_properties(gpu).total_memory
-    return Device(gpu, 2, cores or _allowed_cpus(), 256 if memory > 20e9 else 64, fast_types)
+    return Device(
+        gpu,
+        2,
+        min(cores or _allowed_cpus(), _MAX_READERS),
+        256 if memory > 20e9 else 64,
+        fast_types,
+    )
 
 
 def keep_freed_memory(most: int) -> None:
@@ -106,11 +125,12 @@ def tuned_process() -> Iterator[None]:
 def one_thread_per_call() -> Iterator[None]:
     """Our threads fill the cores, so no library may start its own. And float32 is not TF32."""
     threads, tf32 = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
+    products = torch.backends.cuda.matmul.allow_tf32
     torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     try:
         with threadpool_limits(1, "blas"):
             yield
     finally:
         torch.set_num_threads(threads)
-        torch.backends.cudnn.allow_tf32 = tf32
+        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = tf32, products

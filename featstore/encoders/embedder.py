@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from featstore.encoders.device import Device
+from featstore.encoders.device import Device, is_out_of_memory
 from featstore.encoders.int8 import Int8Backbone
 from featstore.encoders.resnet import Backbone
 from featstore.encoders.weights import Encoder
@@ -136,8 +136,8 @@ class Embedder:
                 with self._timed():
                     padded = pad(patches, (0,) * 7 + (size - count,)) if size > count else patches
                     return backbone(padded)[:count].cpu().numpy()
-            except torch.OutOfMemoryError:
-                if not self.shrink(size):
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self.shrink(size)):
                     raise
         return np.concatenate([self._run(backbone, part) for part in patches.split(self.batch)])
 

@@ -85,7 +85,7 @@ class _Conv:
         if onto is None:
             y = ops.qconv_pointwise(*x, *weights, *rest, "relu" if relu else "none", [], "")
         else:
-            summed = onto.step, onto.zero, "sum", 1.0, "relu", [], ""
+            summed = onto.step, onto.zero, "sum", 1.0, "relu", (), ""
             y = ops.qconv2d_pointwise.binary(*x, *weights, onto.values, *rest, *summed)
         return _Bytes(y, step, zero)
 

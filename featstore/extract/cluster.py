@@ -8,7 +8,7 @@ import uuid
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -118,9 +118,7 @@ def cluster_for(
             cores = max(1, usable_cores() // workers)
             job = Job(name, recipe, store.location, worker_devices(device), cores)
         else:
-            if not isinstance(scheduler, Client):
-                scheduler = stack.enter_context(_connect(str(scheduler)))
-            client = scheduler
+            client = stack.enter_context(_connect(scheduler))
             job = Job(name, recipe, store.location, [device], None)
         try:
             client.register_plugin(job)
@@ -168,8 +166,10 @@ def local_client(workers: int) -> Iterator[Client]:
 _IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
-def _connect(address: str) -> Client:
-    """TLS settings come from Dask's own configuration."""
+def _connect(address: "str | Client | None") -> AbstractContextManager[Client]:
+    """TLS settings come from Dask's own configuration. A client of the caller's stays open."""
+    if isinstance(address, Client):
+        return nullcontext(address)
     try:
         return Client(address, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:

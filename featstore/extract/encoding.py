@@ -9,9 +9,10 @@ from contextlib import closing
 import numpy as np
 import torch
 
+from featstore.encoders.device import is_out_of_memory
 from featstore.encoders.embedder import Embedder
 from featstore.encoders.resnet import WIDTH
-from featstore.errors import SlideError
+from featstore.errors import FeatstoreError, SlideError
 from featstore.extract.patches import PatchCutter
 from featstore.extract.survey import Survey
 from featstore.slides.grid import spread_order
@@ -19,6 +20,17 @@ from featstore.slides.grid import spread_order
 
 class Stopped(Exception):
     """The job was told to stop in the middle of a slide."""
+
+
+class DeviceError(FeatstoreError):
+    """The device failed, which is no slide's fault and ends the job."""
+
+
+def _device_error(error: RuntimeError) -> DeviceError:
+    return DeviceError(
+        f"The device failed: {error}\nFinished slides are safe. Check its memory and its driver, "
+        "or use another --device, then run the command again."
+    )
 
 
 class Rows:
@@ -32,8 +44,11 @@ class Rows:
 
     def result(self) -> dict[str, np.ndarray]:
         """Waits for the last batch. The rows are those of `kept`."""
-        for batch in self.batches:
-            batch.result()
+        try:
+            for batch in self.batches:
+                batch.result()
+        except RuntimeError as error:
+            raise _device_error(error) from error
         if self.kept.all():
             return self.features
         return {scale: self.features.pop(scale)[self.kept] for scale in list(self.features)}
@@ -60,9 +75,9 @@ class Feeder:
                 with self._checking:
                     self._check_arithmetic(survey)
                 return self._encode(survey, advance)
-            except torch.OutOfMemoryError:  # while cutting; the embedder mends its own
-                if not self._embedder.shrink(size):
-                    raise
+            except RuntimeError as error:  # memory that the encoder lacks is mended where it runs
+                if not (is_out_of_memory(error) and self._embedder.shrink(size)):
+                    raise _device_error(error) from error
 
     def _encode(self, survey: Survey, advance: Callable[[int], None]) -> Rows:
         result = Rows(len(survey.centers), self._scales)

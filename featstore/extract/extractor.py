@@ -102,7 +102,7 @@ class Extractor:
             stack.callback(surveyors.shutdown, cancel_futures=True)
             while not self._stop.is_set():
                 for source in islice(waiting, self._ahead + 1 - len(begun)):
-                    task = SlideTask(source, store, rules, self.clock)
+                    task = SlideTask(source, store, rules, self.clock, self._stop)
                     open_tasks.add(task)
                     begun.append((task, surveyors.submit(task.begin, self._recipe.stain)))
                 # Rows wait in memory for their writer, so only a few slides may.

@@ -9,11 +9,12 @@ from featstore.store.names import fold
 from featstore.store.tables import PATIENT_COLUMNS, Row, TableError, read_table
 
 _PATH_COLUMNS = ("path", "slide_path", "file_path", "file", "filename", "wsi")
-_ID_COLUMNS = ("slide_id", "id")
+_ID_COLUMNS = ("slide_id",)
 _ROLES = {
     "path": _PATH_COLUMNS,
     "slide": ("slide",),  # the file where no other column has it, and otherwise the id
     "id": _ID_COLUMNS,
+    "number": ("id",),  # often a running number, so it comes last
     "mpp": ("mpp", "µm/px", "um/px", "microns_per_pixel"),
     "annotation": ("annotation", "annotations", "annotation_file", "annotation_path"),
     "patient": PATIENT_COLUMNS,
@@ -59,10 +60,13 @@ def _slide(row: Row, file_role: str) -> ManifestRow:
     annotated = fold(cells["annotation"]) not in _NOT_GIVEN
     return ManifestRow(
         path=_file(row, file_role),
-        slide_id=cells["id"] or (cells["slide"] if file_role == "path" else "") or None,
+        slide_id=cells["id"]
+        or (cells["slide"] if file_role == "path" else "")
+        or cells["number"]
+        or None,
         mpp=_mpp(row),
         annotation=_file(row, "annotation") if annotated else None,
-        patient=cells["patient"] or None,
+        patient=None if fold(cells["patient"]) in _NOT_GIVEN - {"na"} else cells["patient"],
     )
 
 

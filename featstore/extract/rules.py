@@ -11,6 +11,7 @@ from featstore.slides.tissue import TISSUE_RULE
 from featstore.store import SlideRecord, StoredSlide
 
 ELSEWHERE = "Give this slide another id, or write to a new store."
+REPAIRED = "It was damaged in the store, and is repaired."
 
 
 @dataclass(frozen=True)
@@ -44,33 +45,52 @@ class Rules:
             return f"{kinds[not self.regions_only]}, and this run has {kinds[self.regions_only]}"
         return None
 
-    def require_same(self, source: SlideSource, record: SlideRecord) -> None:
-        """Refuse a slide that is in the store from another file, or under other rules."""
-        if record.stamp != source.stamp() and record.fingerprint != source.fingerprint():
-            raise SlideError(
-                f"The store has a different file under the id {record.id}. {ELSEWHERE}"
-            )
-        had = record.geometry
-        asked = source.mpp or (self.mpp if had.mpp_overridden else None)
-        if asked and not all(math.isclose(asked, mpp, rel_tol=1e-6) for mpp in had.mpp):
-            raise SlideError(f"It is stored at {had.mpp[0]:g} µm/px, not at {asked:g}. {ELSEWHERE}")
+    def reason_to_redo(self, source: SlideSource, slide: StoredSlide) -> str | None:
+        """Why a finished slide is to be written again, if it is. A conflict is refused."""
+        record = slide.record
+        if source.id in self.redo:
+            return "Its file went on growing, so it was redone."
         if difference := self.sampling_difference(record):
             raise SlideError(f"It is in the store with {difference}. {ELSEWHERE}")
-
-    def is_sound(self, slide: StoredSlide) -> bool:
+        touched, rescaled = record.stamp != source.stamp(), self._rescaled(source, record)
+        if record.dropped and not rescaled and (touched or self.repair):
+            return "Its file was partly corrupt before, so it was redone."
+        replaced = touched and record.fingerprint != source.fingerprint()
+        if (replaced or rescaled) and not record.rows:
+            return "It was recorded as empty, from another file or at another µm/px."
+        if replaced:
+            raise another_file(record)
+        if rescaled:
+            had = record.geometry.mpp[0]
+            raise SlideError(f"It is stored at {had:g} µm/px, not at {rescaled:g}. {ELSEWHERE}")
         if self.repair or not slide.looks_untouched():
             try:
                 slide.check_arrays()
             except DamagedStoreError:
-                return False
-        return True
+                return REPAIRED
+        return None
 
     def leave_alone(self, source: SlideSource, slide: StoredSlide) -> bool:
         """Whether a glance shows that there is nothing to do. If not, the slide's task decides."""
+        record = slide.record
         if source.annotation or self.repair or source.id in self.redo:
             return False
-        with suppress(SlideError, OSError):
-            if slide.record.stamp == source.stamp() and slide.looks_untouched():
-                self.require_same(source, slide.record)
-                return True
+        with suppress(OSError):
+            return (
+                record.stamp == source.stamp()
+                and source.patient in (None, record.patient)
+                and not self._rescaled(source, record)
+                and slide.looks_untouched()
+            )
         return False
+
+    def _rescaled(self, source: SlideSource, record: SlideRecord) -> float | None:
+        """The µm/px that this run would use, if the slide is stored at another."""
+        had = record.geometry
+        asked = source.mpp or ((had.file_mpp or self.mpp) if had.mpp_overridden else None)
+        same = not asked or all(math.isclose(asked, mpp, rel_tol=1e-6) for mpp in had.mpp)
+        return None if same else asked
+
+
+def another_file(record: SlideRecord) -> SlideError:
+    return SlideError(f"The store has a different file under the id {record.id}. {ELSEWHERE}")

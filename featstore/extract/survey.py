@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from featstore.errors import SlideError
 from featstore.extract.settings import StainChoice
@@ -53,7 +52,7 @@ def reason_for(error: Exception) -> str:
     """Why a slide failed, in words that hold no path and no text from the file."""
     if isinstance(error, SlideError):
         return str(error)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+    if isinstance(error, MemoryError):
         return "There was not enough memory for it. Free some, or use fewer --workers."
     if isinstance(error, OSError) and error.strerror:
         return f"The file cannot be read: {error.strerror}. Check its path and permissions."

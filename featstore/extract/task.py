@@ -1,20 +1,23 @@
 """One slide's way into a store: claim, compare with what is there, survey, commit."""
 
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy as np
 
-from featstore.annotations import read_outlines
+from featstore.annotations import AnnotationError, read_outlines
+from featstore.annotations.adding import replace_outlines
 from featstore.errors import DamagedStoreError, FeatstoreError, SlideError, StoreError
-from featstore.extract.encoding import Rows
+from featstore.extract.encoding import DeviceError, Rows, Stopped
 from featstore.extract.progress import Outcome, Status
-from featstore.extract.rules import ELSEWHERE, Rules
+from featstore.extract.rules import ELSEWHERE, REPAIRED, Rules, another_file
 from featstore.extract.settings import StainChoice
 from featstore.extract.survey import Survey, reason_for, survey
 from featstore.extract.timing import Stopwatch
 from featstore.slides.discovery import SlideSource
 from featstore.slides.grid import centers_within
+from featstore.slides.reader import Box, Pixels, Reader
 from featstore.slides.slide import open_slide
 from featstore.slides.tissue import MASK_MPP, TISSUE_RULE
 from featstore.store import Geometry, Outline, SlideRecord, Store
@@ -26,7 +29,15 @@ from featstore.store.regions import inside
 class SlideTask:
     """Holds the slide's claim and its open file from `begin` until `close`."""
 
-    def __init__(self, source: SlideSource, store: Store, rules: Rules, clock: Stopwatch) -> None:
+    def __init__(
+        self,
+        source: SlideSource,
+        store: Store,
+        rules: Rules,
+        clock: Stopwatch,
+        stop: threading.Event,
+    ) -> None:
+        self._stop = stop
         self.source = source
         self._store, self._rules, self._clock = store, rules, clock
         self._held = ExitStack()
@@ -34,7 +45,8 @@ class SlideTask:
         self._outline_error: str | None = None
         self._notes: list[str] = []
         self._fingerprint = self._stamp = ""
-        self._replacing = False
+        self._claimed = False
+        self._redo: str | None = None
         self._old: SlideRecord | None = None
 
     def close(self) -> None:
@@ -44,10 +56,12 @@ class SlideTask:
         """What to encode; or how the slide ended without that; or `None` if another job has it."""
         try:
             if (record := self._finished()) is None:
-                if not self._held.enter_context(self._store.claim(self.source.id, wait=False)):
+                if not self._claim():
                     return None
                 record = self._finished()  # another job may have ended just now
             return self._skip(record) if record else self._survey(stain)
+        except Stopped:
+            return None
         except Exception as error:
             return self.fail(error)
 
@@ -70,9 +84,14 @@ class SlideTask:
         if kept := int(rows.kept.sum()):
             values |= {"centers": found.level0_centers[rows.kept], **features}
         with self._clock("writing"):
-            if self._replacing:  # only now, so that a failed repair loses nothing more
+            drawn: list[Outline] = []
+            if self._redo:  # only now, so that a failed repair loses nothing more
+                self._notes.append(self._redo)
+                if self._fits(record.geometry):
+                    with suppress(DamagedStoreError):
+                        drawn = self._store[record.id].outlines
                 self._store.discard(record.id)
-            self._store.commit(record, values)
+            self._store.commit(record, values, () if self._rules.regions_only else drawn)
             self._keep_outlines()
         if record.dropped or found.overview.damage:
             self._notes.append(
@@ -85,48 +104,71 @@ class SlideTask:
         return Outcome(record.id, status, kept, self._outline_error, notes, record.arithmetic)
 
     def fail(self, error: Exception) -> Outcome:
-        if isinstance(error, StoreError):
+        if isinstance(error, StoreError | DeviceError):
             raise error  # a full disk, say: every other slide would fail too
         reason = reason_for(error)
         self._store.note_failure(self.source.id, reason)
-        message = " ".join(filter(None, [f"{self.source.path}:", reason, self._outline_error]))
+        # A library's own words may hold a path, so they are shown and not stored.
+        detail = None if isinstance(error, SlideError | OSError) else f"({error})"
+        message = " ".join(
+            filter(None, [f"{self.source.path}:", reason, detail, self._outline_error])
+        )
         return Outcome(self.source.id, "failed", error=message)
 
     def _finished(self) -> SlideRecord | None:
         """The slide's record, unless the slide is absent or has to be written again."""
         self._store.forget(self.source.id)
-        self._replacing, self._notes = False, []
         try:
             self._old = self._store.record(self.source.id)
-            if self._old is None:
-                return None
-            if self.source.id in self._rules.redo:
-                self._replacing, self._notes = True, ["Its file went on growing, so it was redone."]
-                return None
-            self._rules.require_same(self.source, self._old)
-            if self._rules.is_sound(self._store[self.source.id]):
-                return self._old
+            self._redo = None
+            if self._old:
+                self._redo = self._rules.reason_to_redo(self.source, self._store[self.source.id])
         except DamagedStoreError:
-            pass
-        self._replacing, self._notes = True, ["It was damaged in the store, and is repaired."]
-        return None
+            self._redo = REPAIRED
+        return None if self._redo else self._old
 
-    def _skip(self, record: SlideRecord) -> Outcome:
+    def _skip(self, record: SlideRecord) -> Outcome | None:
         self._read_outlines(record.geometry)
         limit = record.sampling and record.sampling.regions
         if limit and self._outlines is not None and outlines_digest(self._outlines) != limit:
             raise SlideError(f"It is in the store with the rows of other outlines. {ELSEWHERE}")
+        stamp, patient = self.source.stamp(), self.source.patient or record.patient
+        if patient != record.patient:
+            if not self._claim():
+                return None
+            self._store.amend(record.id, stamp=stamp, patient=patient)
+            self._notes.append(f"Its patient is now {patient}.")
+        elif stamp != record.stamp:
+            with suppress(StoreError):  # it only spares the next run some reading
+                if self._claim():
+                    self._store.amend(record.id, stamp=stamp, patient=patient)
         self._keep_outlines()
-        return Outcome(record.id, "skipped", record.rows, self._outline_error)
+        return Outcome(record.id, "skipped", record.rows, self._outline_error, tuple(self._notes))
+
+    def _fits(self, geometry: Geometry) -> bool:
+        """Whether the slide that is being replaced had this size and scale."""
+        old = self._old.geometry if self._old else None
+        return old is not None and (old.size, old.mpp) == (geometry.size, geometry.mpp)
+
+    def _claim(self) -> bool:
+        if not self._claimed:
+            self._claimed = self._held.enter_context(self._store.claim(self.source.id, wait=False))
+        return self._claimed
 
     def _survey(self, stain: StainChoice) -> Survey:
         rules, old = self._rules, self._old
         # A repair keeps the µm/px that the slide was given the first time.
-        mpp = old.geometry.mpp[0] if old and old.geometry.mpp_overridden else self.source.mpp
+        fallback = rules.mpp or (
+            old.geometry.mpp[0] if old and old.geometry.mpp_overridden else None
+        )
         with self._clock("reading"):
             self._stamp, self._fingerprint = self.source.stamp(), self.source.fingerprint()
-            slide = open_slide(self.source.path, mpp=mpp, fallback_mpp=rules.mpp)
-        self._held.enter_context(slide)
+            slide = open_slide(self.source.path, mpp=self.source.mpp, fallback_mpp=fallback)
+        slide = replace(
+            self._held.enter_context(slide), reader=_Stoppable(slide.reader, self._stop)
+        )
+        if old and old.rows and old.id not in rules.redo and not self._fits(slide.geometry):
+            raise another_file(old)
         own = slide.geometry.mpp[0]
         if rules.mpp and not slide.geometry.mpp_overridden and abs(own / rules.mpp - 1) > 0.01:
             self._notes.append(f"It keeps its own {own:.4g} µm/px; a --manifest can replace that.")
@@ -160,6 +202,7 @@ class SlideTask:
             mask_mpp=MASK_MPP,
             thumbnail_mpp=found.overview.thumbnail_mpp,
             origin=self._old.origin if self._old else None,
+            pretrained=self._old.pretrained if self._old else False,
             patient=self.source.patient or (self._old.patient if self._old else None),
         )
 
@@ -172,5 +215,26 @@ class SlideTask:
                 self._outline_error = str(error)
 
     def _keep_outlines(self) -> None:
-        if self._outlines is not None:
-            self._store.set_outlines(self.source.id, self._outlines)
+        if self._outlines is not None and self.source.annotation:
+            try:
+                replace_outlines(
+                    self._store, self.source.id, self._outlines, self.source.annotation
+                )
+            except AnnotationError as error:
+                self._outline_error = str(error)
+
+
+class _Stoppable:
+    """A reader that lets a stop cut into the survey of a large slide."""
+
+    def __init__(self, reader: Reader, stop: threading.Event) -> None:
+        self._reader, self._stop = reader, stop
+        self.sizes = reader.sizes
+
+    def read(self, level: int, box: Box) -> Pixels:
+        if self._stop.is_set():
+            raise Stopped
+        return self._reader.read(level, box)
+
+    def close(self) -> None:
+        self._reader.close()

@@ -12,7 +12,7 @@ from featstore.extract.inputs import CLASH_ADVICE, Inputs
 from featstore.extract.progress import Outcome, Tally
 from featstore.slides.discovery import SlideSource
 
-_SAMPLE_BYTES = 256
+_SAMPLES, _SAMPLE_BYTES = 32, 64
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,8 @@ class Watch:
             return False
         fingerprint, samples = self._written[source.id]
         with suppress(OSError):
-            kept = all(_read(path, at) == data for path, at, data in samples if any(data))
+            # Zeros may be room that was only reserved.
+            kept = all(_read(path, at).startswith(data.rstrip(b"\0")) for path, at, data in samples)
             return kept and fingerprint != source.fingerprint()
         return False
 
@@ -96,10 +97,11 @@ def _state(source: SlideSource) -> object:
 
 
 def _snapshot(source: SlideSource) -> tuple[str, list[tuple[Path, int, bytes]]]:
-    """The fingerprint, and a little from the middle of each file."""
+    """The fingerprint, and a little from all over each file but its start."""
     try:
-        middles = [(path, path.stat().st_size // 2) for path in source.files]
-        return source.fingerprint(), [(path, at, _read(path, at)) for path, at in middles]
+        sizes = [(path, path.stat().st_size) for path in source.files]
+        places = [(p, size * n // _SAMPLES) for p, size in sizes for n in range(1, _SAMPLES)]
+        return source.fingerprint(), [(path, at, _read(path, at)) for path, at in places]
     except OSError:
         return "", []
 

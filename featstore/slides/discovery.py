@@ -14,8 +14,8 @@ import xxhash
 from featstore.errors import FeatstoreError
 from featstore.store.names import SLIDE_EXTENSIONS, slide_id
 
-# Slides of these kinds are listed too, so that they fail by name and are not passed over.
-_OTHER_SLIDES = (".qptiff", ".vsi", ".isyntax", ".kfb", ".sdpc")
+UNREADABLE_SLIDES = (".vsi", ".isyntax", ".kfb", ".sdpc")
+"""These are listed too, so that they fail by name and are not passed over."""
 
 _WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 32 << 20, 128, 32 << 10
 
@@ -68,6 +68,8 @@ def find_slides(
     """The slides at `paths`. Folders are searched recursively, and a named file always counts."""
     files: list[Path] = []
     for path in (Path(given).expanduser() for given in paths):
+        if not (_is_slide(path.name) or path.exists()):
+            raise FeatstoreError(f"There is no file or folder {path}. Check the path.")
         found = list(_walk(path)) if path.is_dir() else [path]
         if not (found or allow_empty):
             raise FeatstoreError(
@@ -110,7 +112,9 @@ def _readable(name: str) -> str:
 
 
 def _is_slide(name: str) -> bool:
-    return not name.startswith(".") and name.lower().endswith((*SLIDE_EXTENSIONS, *_OTHER_SLIDES))
+    return not name.startswith(".") and name.lower().endswith(
+        (*SLIDE_EXTENSIONS, *UNREADABLE_SLIDES)
+    )
 
 
 def _walk(root: Path) -> Iterator[Path]:
@@ -141,7 +145,9 @@ def _dicom_slides(folder: Path) -> dict[str, SlideSource]:
     found: dict[str, SlideSource] = {}
     for files in by_series.values():
         # The files of a series have names such as 0001.dcm, so a folder of its own names it.
-        name = folder.resolve().name if 1 < len(files) == len(slides) else slide_id(files[0].name)
+        name = (
+            folder.resolve().name if len(files) > len(by_series) == 1 else slide_id(files[0].name)
+        )
         source = SlideSource(_readable(name), files[0], tuple(files))
         found |= {path.name: source for path in files}
     return found

@@ -11,6 +11,7 @@ from openslide import OpenSlide, OpenSlideError
 from tifffile import COMPRESSION, RESUNIT, TiffFile, TiffFileError
 
 from featstore.errors import SlideError
+from featstore.slides.discovery import UNREADABLE_SLIDES
 from featstore.slides.openslide_reader import OpenSlideReader
 from featstore.slides.reader import Reader
 from featstore.slides.tiff_reader import Page, TiffReader, truncated
@@ -35,6 +36,8 @@ class Opened(NamedTuple):
 def open_file(path: Path) -> Opened:
     with path.open("rb") as file:
         start = file.read(4)
+    if path.suffix.lower() in UNREADABLE_SLIDES:  # a .vsi is a TIFF, but of overviews only
+        raise SlideError(f"{path.suffix} slides cannot be read. Export it as an OME-TIFF.")
     vendor = OpenSlide.detect_format(path)
     try:
         if start in _TIFF_STARTS and vendor in (None, "generic-tiff"):
@@ -110,6 +113,9 @@ def _open_tiff(path: Path) -> Opened:
             levels += [[page] for page in _pages(file) if _is_reduction(page, series.keyframe)]
         levels.sort(key=lambda pages: -pages[0].keyframe.imagewidth)
         mpp = _ome_mpp(file, index) or _tag_mpp(series.keyframe)
+        others = (_ome_mpp(file, n) for n in range(len(file.series)) if n != index)
+        if mpp and any(other and abs(other[0] / mpp[0] - 1) < 0.01 for other in others):
+            raise SlideError("It holds several scanned regions. Export each to a file of its own.")
         opened = Opened(TiffReader(file, levels), mpp)
         stack.pop_all()
         return opened

@@ -69,6 +69,7 @@ def open_slide(path: Path, *, mpp: float | None = None, fallback_mpp: float | No
             mpp=scale,
             size=opened.reader.sizes[0],
             mpp_overridden=given is not None,
+            file_mpp=believed[0] if given and believed else None,
             bounds_origin=opened.bounds_origin,
             center_offset_nm=opened.center_offset_nm,
         )
@@ -90,6 +91,10 @@ def _check_limits(slide: Slide) -> None:
             f"At {mpp:.3g} µm/px it is coarser than the 1 µm/px that 10× needs, and is not "
             "upsampled. Use a finer scan or, if that figure is wrong, correct it in the mpp "
             "column of a --manifest."
+        )
+    if not is_plausible(min(slide.geometry.mpp)):
+        raise SlideError(
+            f"{mpp:g} µm/px is finer than any scanner. Give microns per pixel, such as 0.25."
         )
     width, height = slide.reader.sizes[0]
     if max(width, height) > MAX_SIDE_PX or max(slide.size_um) > MAX_SIDE_MM * 1000:

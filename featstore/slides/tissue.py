@@ -44,7 +44,7 @@ def _stain_coloured(
 ) -> np.ndarray:
     """From optical densities. `bluest` is the most red that is absorbed for each unit of green."""
     coloured = green - np.minimum(red, blue) > np.maximum(0.03, 0.12 * green)
-    murky = (green > 0.6) & (red > 0.9 * green) & (blue > 0.72 * green)  # thin ink over tissue
+    murky = (green > 0.45) & (red > 0.85 * green) & (blue > 0.72 * green)  # thin ink over tissue
     return coloured & ~murky & (green > 0.03) & (red < bluest * green) & (blue < 1.6 * green)
 
 
@@ -56,7 +56,9 @@ def _classify(rgb: np.ndarray, glass: np.ndarray) -> np.ndarray:
     # Blue ink can have haematoxylin's hue, but it is darker or smoother than any crowd of nuclei.
     smooth = _spread(green) < 0.06 * green
     blue_ink = (red > 0.97 * green) & (blue < 0.55 * green) & (smooth | (green > 1.4))
-    ink = (np.maximum(red, green) > 0.3) & (blue_ink | ~stained)
+    royal_blue_ink = (red > 0.82 * green) & (blue < 0.35 * green) & smooth
+    red_ink = (green > 1) & (blue > 0.85 * green) & (red < 0.25 * green) & smooth
+    ink = (np.maximum(red, green) > 0.3) & (blue_ink | royal_blue_ink | red_ink | ~stained)
     strokes = _grow(_shrink(ink, 3), 7)  # with their blurred rims, and without lone specks
     # Closing takes in fat cells, small lumens and clefts.
     return _shrink(_grow(stained & ~strokes, 7), 7) & ~strokes
@@ -64,22 +66,27 @@ def _classify(rgb: np.ndarray, glass: np.ndarray) -> np.ndarray:
 
 def _glass_colour(rgb: np.ndarray) -> np.ndarray:
     """The brightest even, nearly neutral colour that is common; white if there is none."""
-    pairs = max(1, round((rgb.size / 3 / 250_000) ** 0.5))
-    here = rgb[:-1:pairs, :-1:pairs].reshape(-1, 3).astype(np.int16)
-    beside = rgb[1::pairs, 1::pairs].reshape(-1, 3)
-    even = np.abs(here - beside).max(axis=1, initial=0) <= 2
+    step, (height, width) = max(1, round((rgb.size / 3 / 250_000) ** 0.5)), rgb.shape[:2]
+    here, *around = (
+        rgb[y : height - 3 + y : step, x : width - 3 + x : step].reshape(-1, 3).astype(np.int16)
+        for y, x in ((0, 0), (1, 1), (0, 3), (3, 0), (3, 2))
+        if min(height, width) > 3 or (y, x) == (0, 0)
+    )
+    even = np.all([np.abs(here - beside).max(axis=1, initial=0) <= 2 for beside in around], axis=0)
     pale = here[even & (here.min(axis=1) >= 140) & (np.ptp(here, axis=1) <= 32)]
+    # Pure white may be the unscanned area, which can be most of the frame.
+    least = max(0.05 * np.count_nonzero(here.min(axis=1) < 254), 0.002 * len(here), 8)
     common = []
-    while len(pale) > 0.05 * len(here):
+    while len(pale) > least:
         bins = (pale // 4) @ np.array([64 * 64, 64, 1])
         colour = np.median(pale[bins == np.bincount(bins).argmax()], axis=0).astype(np.int16)
         near = np.abs(pale - colour).max(axis=1) <= 4
-        if near.sum() <= 0.05 * len(here):
+        if near.sum() <= least:
             break
         common.append(colour)
         pale = pale[~near]
     # Beside a faintly tinted colour, pure white is the unscanned area and not the glass.
-    faint = [colour for colour in common if colour.min() < 253 and np.ptp(colour) <= 16]
+    faint = [colour for colour in common if colour.min() < 253 and np.ptp(colour) <= 20]
     return max(faint or common, key=lambda colour: colour.sum(), default=np.full(3, 255))
 
 

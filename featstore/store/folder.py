@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -100,24 +100,14 @@ class Folder:
 
     @contextmanager
     def lock(self, key: str, *, wait: bool, until: str) -> Iterator[bool]:
-        """The system frees the lock of a job that died.
-
-        Once `until` exists a second holder could do no harm, and only then is the file removed.
-        """
+        """The system frees the lock of a job that died."""
         path = self._path(key)
         self._refuse_link(key)
-        lock = FileLock(path, thread_local=False)
-        with self._writing():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(Timeout):
-                lock.acquire(blocking=wait)
-        try:
-            yield lock.is_locked
-        finally:
-            lock.release()
-            if self.exists(until):
-                with suppress(OSError):
-                    path.unlink()
+        with ExitStack() as held:
+            with self._writing():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                won = _take_lock(path, wait, held)
+            yield won
 
     def _path(self, key: str) -> Path:
         self._require_inside(key.rpartition("/")[0])
@@ -188,6 +178,27 @@ def whole_file(path: Path) -> Iterator[Path]:
             f"Cannot write {path}: {error.strerror or error}. "
             "Check the disk's free space and permissions."
         ) from error
+
+
+def _take_lock(path: Path, wait: bool, held: ExitStack) -> bool:
+    """A holder removes the file as it lets go, so only a lock on the file still there counts."""
+    while True:
+        with ExitStack() as attempt:
+            opened = attempt.enter_context(path.open("ab"))
+            try:
+                attempt.enter_context(FileLock(path, thread_local=False).acquire(blocking=wait))
+            except Timeout:
+                return False
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(opened.fileno()), path.stat()):
+                    attempt.callback(_remove_if_possible, path)
+                    held.push(attempt.pop_all())
+                    return True
+
+
+def _remove_if_possible(path: Path) -> None:
+    with suppress(OSError):  # Windows keeps a file that is open
+        path.unlink()
 
 
 def _write_synced(path: Path, data: bytes | memoryview) -> None:

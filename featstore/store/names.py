@@ -9,7 +9,7 @@ from typing import NamedTuple
 # The double extensions come first, so that they are tried before their last part.
 SLIDE_EXTENSIONS = (
     *(".ome.tif", ".ome.tiff", ".ome.btf", ".svs", ".tif", ".tiff", ".btf", ".ndpi", ".vms"),
-    *(".vmu", ".scn", ".mrxs", ".svslide", ".bif", ".czi", ".dcm", ".avs"),
+    *(".vmu", ".scn", ".mrxs", ".svslide", ".bif", ".czi", ".dcm", ".avs", ".qptiff"),
 )
 
 _EXTENSION = re.compile(f"(?<=.)({'|'.join(map(re.escape, SLIDE_EXTENSIONS))})$", re.IGNORECASE)

@@ -79,6 +79,8 @@ class Geometry(Frozen):
     mpp: tuple[PositiveFloat, PositiveFloat]
     size: tuple[PositiveInt, PositiveInt] | None = None
     mpp_overridden: bool = False
+    file_mpp: PositiveFloat | None = None
+    """The file's own plausible figure, where it was overridden."""
     bounds_origin: tuple[int, int] = (0, 0)
     """Where the scanned area starts, in pixels. QuPath measures from here."""
     center_offset_nm: tuple[float, float] | None = None

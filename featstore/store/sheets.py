@@ -104,6 +104,8 @@ def _text_rows(path: Path, data: bytes, separator: str, strict: bool) -> Rows:
     try:
         for number, cells in enumerate(reader, 1):
             _within(path, len(cells), MAX_COLUMNS, "columns")
+            if strict and any(_swallows_a_row(cell, separator, len(cells)) for cell in cells):
+                raise csv.Error("a quoted cell holds what looks like the next row")
             yield number, cells
     except csv.Error as error:
         if strict:
@@ -111,6 +113,12 @@ def _text_rows(path: Path, data: bytes, separator: str, strict: bool) -> Rows:
                 f"{path}, row {number + 1}: cannot tell where a cell ends ({error}). "
                 "Look for a stray quotation mark there."
             ) from error
+
+
+def _swallows_a_row(cell: str, separator: str, columns: int) -> bool:
+    """Two ditto marks make valid CSV, with all that lies between them in one cell."""
+    opens_bare = cell[:1] in ("\r", "\n", separator) and "\n" in cell
+    return opens_bare and columns > 1 and cell.count(separator) >= columns - 1
 
 
 @contextmanager

@@ -160,10 +160,17 @@ class Store(Catalog):
         key = slide_key(slide_id)
         return self._files.lock(f"claims/{key}.lock", wait=wait, until=f"slides/{key}/{METADATA}")
 
-    def commit(self, record: SlideRecord, values: Mapping[str, np.ndarray]) -> None:
+    def commit(
+        self,
+        record: SlideRecord,
+        values: Mapping[str, np.ndarray],
+        outlines: Sequence[Outline] = (),
+    ) -> None:
         """Write a claimed slide's arrays, then its record, which makes the slide exist."""
         described = {name: arrays.describe(array) for name, array in values.items()}
-        self.commit_files(record.model_copy(update={"arrays": described}), arrays.to_files(values))
+        self.commit_files(
+            record.model_copy(update={"arrays": described}), arrays.to_files(values), outlines
+        )
 
     def commit_files(
         self,
@@ -179,6 +186,12 @@ class Store(Catalog):
     def discard(self, slide_id: str) -> None:
         """Make a claimed slide absent, so that it can be written again. Its outlines stay."""
         writing.discard(self._files, slide_id)
+        self.forget(slide_id)
+
+    def amend(self, slide_id: str, *, stamp: str, patient: str | None) -> None:
+        """Bring the notes in a claimed slide's record up to date. Its rows stay as they are."""
+        notes = {"stamp": stamp, "patient": patient}
+        writing.amend(self._files, self[slide_id].record.model_copy(update=notes))
         self.forget(slide_id)
 
     def note_failure(self, slide_id: str, reason: str) -> None:

@@ -36,6 +36,10 @@ def discard(files: Files, slide_id: str) -> None:
     files.delete(f"slides/{key}/{METADATA}")
 
 
+def amend(files: Files, record: SlideRecord) -> None:
+    files.replace(f"slides/{slide_key(record.id)}/{METADATA}", documents.encode(record))
+
+
 def note_failure(files: Files, slide_id: str, reason: str) -> None:
     key = slide_key(slide_id)
     if not files.exists(f"slides/{key}/{METADATA}"):

@@ -113,7 +113,7 @@ def test_an_aperio_shape_drawn_twice_is_not_taken_for_two_strokes(read):
 @pytest.mark.parametrize(("group", "hole"), [("Tumor", "Exclusion"), ("_0", "_2"), ("x", "holes")])
 def test_asap_exclusion_groups_are_cut_out(read, group, hole):
     found = read(asap((hole, "Polygon", SMALL), (group, "Spline", BIG)))
-    assert areas(found) == {group: 9_600}
+    assert areas(found) == {"Tumor" if group == "_0" else group: 9_600}
 
 
 def test_an_asap_exclusion_inside_a_group_is_cut_out_of_that_group_only(read):

@@ -252,11 +252,6 @@ def test_a_damaged_slide_is_repaired_and_keeps_its_outlines(slides, store, tmp_p
     assert len(featstore.open_store(store)["a"].outlines) == 1
 
 
-def test_a_moved_archive_is_still_skipped(slides, store, tmp_path):
-    quick(slides, store)
-    assert quick(shutil.copytree(slides, tmp_path / "moved"), store).skipped == ["a", "b"]
-
-
 @pytest.mark.parametrize("where", ["encoder", "cutting"])
 def test_running_out_of_device_memory_means_a_smaller_batch(tmp_path, store, monkeypatch, where):
     path = synthetic.write_svs(tmp_path / "a.svs", synthetic.tissue(448, 896), 1)

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from featstore.errors import FeatstoreError
 from featstore.extract.manifest import ManifestRow, read_manifest
 from featstore.store.tables import TableError
 
@@ -49,3 +50,12 @@ def test_a_column_of_files_is_enough(read, tmp_path):
 def test_a_bad_manifest_is_refused_with_its_cause(read, text, cause):
     with pytest.raises(TableError, match=cause):
         read(text)
+
+
+def test_a_running_number_is_no_id_and_ditto_marks_hide_no_row(tmp_path):
+    path = tmp_path / "list.csv"
+    path.write_text("id,slide,path,notes\n1,A,a.svs,thin\n")
+    assert read_manifest(path)[0].slide_id == "A"
+    path.write_text('id,slide,path,notes\n1,A,a.svs,thin\n2,B,b.svs,"\n3,C,c.svs,"\n')
+    with pytest.raises(FeatstoreError, match="stray quotation mark"):
+        read_manifest(path)

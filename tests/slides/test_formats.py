@@ -209,3 +209,14 @@ def test_a_corrupt_tile_of_a_coarse_level_hides_no_tissue(tmp_path):
         seen = overview(slide)
     assert seen.mask.all()
     assert not seen.damage
+
+
+def test_an_ome_tiff_of_several_regions_is_not_cut_down_to_one(tmp_path):
+    for name, second in (("regions", OME), ("label", {})):
+        with tifffile.TiffWriter(tmp_path / f"{name}.ome.tif") as file:
+            file.write(SCENE, metadata=OME)
+            file.write(SCENE[:400], metadata=second)
+    with pytest.raises(SlideError, match="several scanned regions"):
+        open_slide(tmp_path / "regions.ome.tif")
+    with open_slide(tmp_path / "label.ome.tif") as slide:
+        assert slide.geometry.size == (768, 512)

@@ -56,7 +56,18 @@ def test_tissue_that_fills_the_frame_is_all_found():
 
 @pytest.mark.parametrize("opacity", [1, 0.75])
 @pytest.mark.parametrize(
-    "ink", [(20, 50, 170), (25, 25, 190), (70, 130, 200), (20, 130, 70), (10, 10, 10), (60, 60, 70)]
+    "ink",
+    [
+        (20, 50, 170),
+        (25, 25, 190),
+        (70, 130, 200),
+        (20, 130, 70),
+        (10, 10, 10),
+        (60, 60, 70),
+        (70, 60, 190),
+        (110, 100, 115),
+        (200, 30, 35),
+    ],
 )
 def test_pen_and_a_coverslip_edge_are_not_tissue(ink, opacity):
     scene = synthetic.glass(1000, 1000)
@@ -98,3 +109,11 @@ def test_the_grid_starts_at_the_corner_and_stays_on_multiples_of_four_microns():
         [x, y] for y in (112, 336) for x in (112, 336, 560)
     ]
     assert [stride_um(overlap) for overlap in (0, 0.1, 0.5, 0.9)] == [224, 200, 112, 24]
+
+
+@pytest.mark.parametrize("glass", [(236, 226, 238), (235, 218, 232)])
+def test_tinted_glass_in_a_mostly_unscanned_frame_is_not_tissue(glass):
+    scene = synthetic.glass(1600, 1600, (255, 255, 255))
+    scene[600:1000, 600:1000] = glass
+    scene[660:940, 660:940] = synthetic.tissue(280, 280, grain=2)
+    assert mask_of(scene).sum() == pytest.approx(70 * 70, rel=0.05)

@@ -198,3 +198,13 @@ def test_reading_a_store_and_asking_for_help_load_neither_torch_nor_openslide(tm
         "assert not {'torch', 'openslide'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True, capture_output=True)
+
+
+def test_a_claim_on_a_finished_slide_is_exclusive_too(tmp_path):
+    store = make(tmp_path)
+    add(store, "a")
+    with store.claim("a"):
+        for _ in range(2):
+            with featstore.open_store(tmp_path).claim("a", wait=False) as won:
+                assert not won
+    assert [path.name for path in (tmp_path / "claims").iterdir()] == ["zarr.json"]

@@ -93,7 +93,7 @@ class JsonLog:
 def _describe(outcome: "Outcome") -> str | None:
     if outcome.status == "failed":
         return f"Failed: {outcome.error}"
-    if outcome.status == "skipped" and not outcome.error:
+    if outcome.status == "skipped" and not (outcome.error or outcome.notes):
         return None
     found = count(outcome.rows, "location") if outcome.rows else "no tissue"
     refused = [f"Its outlines were not stored: {outcome.error}"] if outcome.error else []
