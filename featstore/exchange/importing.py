@@ -209,6 +209,9 @@ def _add(source: _Source, format: str, store: Store) -> str | FeatstoreError:
     had = store[source.id]
     same = had.record.fingerprint == record.fingerprint and had.record.geometry == geometry
     if same and (had.centers == centers).all():
+        if source.patient not in (None, had.record.patient):
+            with store.claim(source.id):
+                store.amend(source.id, stamp=None, patient=source.patient)
         return "skipped"
     return FeatureFileError(
         f"{store.name} has other features, positions or µm/px under the id {source.id}. "

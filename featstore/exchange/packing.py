@@ -122,6 +122,11 @@ def _outgoing(
     store: Store, records: Sequence[SlideRecord], kept: set[str], facts: Facts, origin: str | None
 ) -> dict[str, SlideRecord]:
     """The records as the pack will have them, by the slides' ids in the store."""
+    if origin and len(had := {record.origin or "none" for record in records}) > 1:
+        raise SettingsError(
+            f"{store.name} has slides of several origins ({', '.join(sorted(had))}), which "
+            "--origin would make one lab. Leave it out, or pack one origin's --slides."
+        )
     sent, was_seen = {}, seen_in_pretraining(store.header)
     for record in records:
         patient = facts.patients.get(record.id)
@@ -130,7 +135,7 @@ def _outgoing(
             "arithmetic": {name: how for name, how in record.arithmetic.items() if name in kept},
             "thumbnail_mpp": record.thumbnail_mpp if "thumbnail" in kept else None,
             "stamp": None,
-            "origin": record.origin or origin or None,
+            "origin": origin or record.origin,
             "patient": patient,
             "pretrained": was_seen(record, patient),
         }

@@ -1,13 +1,14 @@
 """Random names for slides and patients, and the key that leads back."""
 
 import secrets
+from collections import defaultdict
 from pathlib import Path
 
 from featstore.errors import FeatstoreError
 from featstore.exchange.selection import Facts, csv_bytes
 from featstore.store.folder import whole_file
 from featstore.store.names import fold
-from featstore.store.patients import patient_key
+from featstore.store.patients import is_universal, patient_key
 from featstore.store.sheets import from_text
 from featstore.store.tables import TableError, read_table
 
@@ -22,14 +23,21 @@ class Key:
         self.path = path
         self._rows = dict.fromkeys(_read(path) if path.exists() else ())
         self._slides = {row[0]: row[1] for row in self._rows}
-        self._patients = {(row[4], patient_key(row[2])): row[3] for row in self._rows if row[3]}
+        self._patients = {_person(row[2], row[4]): row[3] for row in self._rows if row[3]}
+        self._earlier: dict[str, dict[str, str]] = defaultdict(dict)
+        for (origin, patient), alias in self._patients.items():
+            self._earlier[patient][origin] = alias
 
     def names(self, slide: str, patient: str | None, origin: str | None) -> tuple[str, str | None]:
         """The pseudonyms of a slide and its patient. Being random, they cannot be worked out."""
         name, alias = self._slides.setdefault(slide, f"S-{secrets.token_hex(6)}"), None
         if patient:
-            person = origin or "", patient_key(patient)
-            alias = self._patients.setdefault(person, f"P-{secrets.token_hex(6)}")
+            person = _person(patient, origin)
+            # A batch without an origin is the key's own lab, under whatever name it has had.
+            earlier = self._earlier[person[1]]
+            only = next(iter(earlier.values())) if len(earlier) == 1 else None
+            known = earlier.get("") if person[0] else only
+            alias = self._patients.setdefault(person, known or f"P-{secrets.token_hex(6)}")
         self._rows[slide, name, patient or "", alias or "", origin or ""] = None
         return name, alias
 
@@ -37,6 +45,10 @@ class Key:
         with whole_file(self.path) as staged:
             staged.touch(mode=0o600)
             staged.write_bytes(csv_bytes([_COLUMNS, *self._rows]))
+
+
+def _person(patient: str, origin: str | None) -> tuple[str, str]:
+    return "" if is_universal(patient) else origin or "", patient_key(patient)
 
 
 def refuse_ids_in_labels(facts: Facts) -> None:

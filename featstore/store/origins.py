@@ -32,7 +32,7 @@ def slide_origins(stores: Iterable[Store]) -> tuple[dict[str, str], dict[str, st
     A slide that came in a pack has an origin even if none is recorded: the pack's name. The other
     slides are one's own. Their site is their store's name, unless there is nothing else.
     """
-    listed = [(store, with_origins(store, store.records())) for store in stores]
+    listed = [(store, with_origins(store, store.records(damage={}))) for store in stores]
     taken = {fold(record.origin) for _, records in listed for record in records if record.origin}
     origins: dict[str, str] = {}
     sites: dict[str, str] = {}

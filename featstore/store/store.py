@@ -188,7 +188,7 @@ class Store(Catalog):
         writing.discard(self._files, slide_id)
         self.forget(slide_id)
 
-    def amend(self, slide_id: str, *, stamp: str, patient: str | None) -> None:
+    def amend(self, slide_id: str, *, stamp: str | None, patient: str | None) -> None:
         """Bring the notes in a claimed slide's record up to date. Its rows stay as they are."""
         notes = {"stamp": stamp, "patient": patient}
         writing.amend(self._files, self[slide_id].record.model_copy(update=notes))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from featstore.store import StoredSlide
+from featstore.store.names import some
 from featstore.store.patients import is_universal, own_id, patient_key
 from featstore_heads import novelty
 from featstore_heads.bags import mean_row
@@ -77,6 +78,7 @@ class Acquaintance:
             origin = origins.get(name)
             found = _people(patients.get(name), origin, [origin, *labs[origin]])
             self._names[self._fingerprint(slide)] |= found
+        self._ids = {name for known in self._tested for _, name in self._names[known]}
         self._of_patient = defaultdict(list)
         for fingerprint, folds in self._tested.items():
             for person in self._names[fingerprint]:
@@ -92,6 +94,26 @@ class Acquaintance:
             return None, []
         # After a split by slide, no fold may have been spared the whole patient.
         return "patient", sorted(set.intersection(*relatives) or set.union(*relatives))
+
+    def has_namesake(self, slide: StoredSlide) -> bool:
+        """Whether training had the id of the slide's patient, but only under another origin."""
+        names = {name for _, name in self._names[self._fingerprint(slide)]}
+        return self.of(slide)[0] is None and not names.isdisjoint(self._ids)
+
+    def doubts(self, slides: Mapping[str, StoredSlide]) -> list[str]:
+        """What may have been in training without being recognised."""
+        if not self._tested:
+            return [
+                "A packed model does not know its training slides. If any of these slides or "
+                "their patients were among them, their scores are too good."
+            ]
+        if names := [name for name, slide in slides.items() if self.has_namesake(slide)]:
+            return [
+                f"{len(names):,} slide(s) ({some(names, 3)}) have a training patient's id under "
+                "another origin, and count as other people. If they are the same, their scores "
+                "are too good: score the unpacked store, or merge both under one --origin."
+            ]
+        return []
 
     def _fingerprint(self, slide: StoredSlide) -> str:
         """As the model knows it. A pseudonymized copy has another, but the same features."""

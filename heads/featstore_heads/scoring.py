@@ -53,6 +53,7 @@ class ScoreResult:
     empty: dict[str, str]
     validation: Results | None = None
     report: Path | None = None
+    cautions: list[str] = field(default_factory=list)
 
     @property
     def slides(self) -> int:
@@ -68,7 +69,10 @@ class ScoreResult:
             "positive": self.positive,
             "region": self.region,
             "out": str(self.out),
-            "in_training": [row["slide"] for row in self.rows if row["in_training"] != "no"],
+            "in_training": [
+                row["slide"] for row in self.rows if row["in_training"] in ("slide", "patient")
+            ],
+            "cautions": self.cautions,
             "unlike_training": [row["slide"] for row in self.rows if row["unlike_training"]],
             "refused": self.refused,
             "empty": self.empty,
@@ -108,8 +112,10 @@ def score(
     manifest, opened = saved.manifest, open_stores(stores)
     for store in opened:
         require_same_features(saved, store, manifest.scales)
-    paths = _output_paths(out, locations, inputs=[labels, slide_table])
-    slides, empty = gather_slides(opened)
+    packs = [saved.name, *(store.location for store in opened)]
+    paths = _output_paths(out, locations, inputs=[labels, slide_table, *packs])
+    damage: dict[str, str] = {}
+    slides, empty = gather_slides(opened, damage)
     rule = _rule(saved, slides, region)
     if min_region_fraction is None:
         min_region_fraction = manifest.settings.min_region_fraction
@@ -137,7 +143,12 @@ def score(
     patients |= told_apart({s: patients[s] for s in slides if s in patients}, origins)
 
     searched = TISSUE if rule == AUTO else rule
-    found = {name: region_rows(s, searched, min_region_fraction) for name, s in slides.items()}
+    found = {}
+    for name, slide in slides.items():
+        try:
+            found[name] = region_rows(slide, searched, min_region_fraction)
+        except DamagedStoreError as error:
+            damage[name] = str(error)
     refused = {name: why for name, why in found.items() if isinstance(why, str)}
     wanted = {name: rows for name, rows in found.items() if not isinstance(rows, str)}
     if refused:
@@ -145,11 +156,18 @@ def score(
         if not wanted:
             raise FeatstoreError(message)
         _warn(message, log)
+    if not wanted:
+        raise DamagedStoreError("\n".join(damage.values()))
+    for why in damage.values():
+        _warn(why, log)
+    refused |= damage
 
     ensemble = Ensemble(
         saved, trained.head if trained else head, trained.unsaved if trained else {}
     )
     acquaintance = Acquaintance(saved.roster.slides, slides, patients, origins, manifest.scales)
+    doubts = acquaintance.doubts(slides)
+    unseen = "no" if saved.roster.slides else "unknown"
     rows: list[tables.Row] = []
     clock, kept = Clock(len(wanted), "slides", log), {}
     with ExitStack() as files:
@@ -165,12 +183,12 @@ def score(
                     own = location_files.location_rows(slide, scored.outcome, manifest.classes)
                     tables.append_rows(location_table, own, header=not rows)
             except DamagedStoreError as error:
-                if len(refused) == len(slides) - 1:
+                if len(wanted.keys() - refused.keys()) == 1:
                     raise
                 refused[name] = str(error)
                 _warn(str(error), log)
                 continue
-            rows.append(_row(name, scored, manifest, rule, patients.get(name), cohort))
+            rows.append(_row(name, scored, manifest, rule, patients.get(name), cohort, unseen))
             if cohort and name in cohort.slides:
                 kept[name] = scored
             clock.advance()
@@ -182,8 +200,10 @@ def score(
         cohort = cohort.without(dict.fromkeys(refused, "could not be scored") | seen)
         log(cohort.summary())
         used = {name: scored.outcome.rows for name, scored in kept.items()}
-        subjects = subjects_of(cohort, slides, used, origins, sites)
-        validation = _validate(manifest, rule, cohort, subjects, kept, report, log)
+        subjects = subjects_of(cohort, slides, used, origins, sites, manifest.scales)
+        validation = _validate(manifest, rule, cohort, subjects, kept, report, doubts, log)
+    for doubt in doubts if validation is None else ():  # otherwise they are among its cautions
+        log(f"Caution: {doubt}")
     return ScoreResult(
         paths[0],
         manifest.positive,
@@ -193,6 +213,7 @@ def score(
         empty,
         validation,
         report if validation else None,
+        doubts,
     )
 
 
@@ -202,7 +223,7 @@ def _output_paths(*outputs: PathLike | None, inputs: list[PathLike | None]) -> l
     for path in paths:
         if path.resolve() in taken or (path.exists() and not path.is_file()):
             raise SettingsError(
-                f"{path} is a folder, or a table that this command already uses. "
+                f"{path} is a folder, or a file that this command already uses. "
                 "Give the name of a new CSV file."
             )
         taken.add(path.resolve())
@@ -252,6 +273,7 @@ def _row(
     rule: str,
     patient: str | None,
     cohort: Cohort | None,
+    unseen: str,
 ) -> tables.Row:
     pooled, classes = scored.outcome.pooled, manifest.classes
     row = {"slide": name} | tables.probability_cells(pooled)
@@ -260,7 +282,7 @@ def _row(
     if rule == AUTO:
         row["region_found"] = scored.region_found
     row |= {"unlike_training": scored.distance > 1, "distance": round(scored.distance, 3)}
-    row |= {"in_training": scored.seen or "no", "patient": patient}
+    row |= {"in_training": scored.seen or unseen, "patient": patient}
     if cohort:
         row["label"] = classes[cohort.slides[name].label] if name in cohort.slides else None
     return row
@@ -273,6 +295,7 @@ def _validate(
     subjects: list[Subject],
     scored: Mapping[str, Scored],
     report: Path,
+    doubts: list[str],
     log: Log,
 ) -> Results | None:
     """External validation, on the labelled slides whose patients training never saw."""
@@ -283,7 +306,7 @@ def _validate(
     results = evaluate([cases], cohort, rule, cases[0].decision, manifest.settings.seed)
     unlike = int(np.sum([scored[subject.id].distance > 1 for subject in subjects]))
     cautions = result_cautions(results, unlike=unlike, trained_region=manifest.region)
-    results = results.model_copy(update={"cautions": cautions})
+    results = results.model_copy(update={"cautions": doubts + cautions})
     with tables.whole_file(report) as file:
         file.write(validation_report(manifest, results, cases))
     return results

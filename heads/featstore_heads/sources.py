@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from featstore.errors import SettingsError, StoreError
+from featstore.errors import DamagedStoreError, SettingsError, StoreError
 from featstore.store import Store, StoredSlide, StoreLike, open_store
 from featstore_heads.settings import as_list
 
@@ -16,14 +16,19 @@ def open_stores(stores: Stores) -> list[Store]:
     return opened
 
 
-def gather_slides(stores: Sequence[Store]) -> tuple[dict[str, StoredSlide], dict[str, str]]:
-    """The slides with rows by id, sorted, and why each of the others has none."""
+def gather_slides(
+    stores: Sequence[Store], damage: dict[str, str] | None = None
+) -> tuple[dict[str, StoredSlide], dict[str, str]]:
+    """The slides with rows by id, sorted, and why each of the others has none.
+
+    A damaged record raises, unless `damage` is given to collect the reasons.
+    """
     slides: dict[str, StoredSlide] = {}
     homes: dict[str, str] = {}
     rowless: dict[str, str] = {}
     for store in stores:
         rowless |= dict.fromkeys(store.failures(), "extraction failed")
-        for record in store.records():
+        for record in store.records(damage):
             if not record.rows:
                 rowless[record.id] = "no tissue"
             elif record.id not in slides:
@@ -33,6 +38,8 @@ def gather_slides(stores: Sequence[Store]) -> tuple[dict[str, StoredSlide], dict
                     f"{homes[record.id]} and {store.name} each have a different slide named "
                     f"{record.id}. Extract one of them under another id."
                 )
+    if damage and not slides:
+        raise DamagedStoreError("\n".join(damage.values()))
     if not slides:
         names = " or ".join(store.name for store in stores)
         raise StoreError(f"There is no slide with tissue in {names}. Run `featstore extract`.")

@@ -102,6 +102,7 @@ def subjects_of(
     rows: Mapping[str, np.ndarray],
     origins: Mapping[str, str],
     sites: Mapping[str, str],
+    scales: Sequence[str],
 ) -> list[Subject]:
     """The cohort's slides in the order of their ids. `sites` stand in where it gives none."""
     return [
@@ -112,7 +113,7 @@ def subjects_of(
             found.patient,
             found.site or sites.get(slide),
             origins.get(slide),
-            slides[slide].record.content(slides[slide].space.scales),
+            slides[slide].record.content(scales),
         )
         for slide, found in sorted(cohort.slides.items())
     ]
@@ -132,7 +133,7 @@ def assemble(
     recorded = recorded_patients(slides.values())
     origins, sites = slide_origins(stores)
     cohort = match_labels(slides, source, patients=recorded, origins=origins)
-    _refuse_relabelled_copies(cohort, slides)
+    _refuse_relabelled_copies(cohort, slides, scales)
 
     if region is not None and fold(region) == AUTO:
         raise SettingsError(
@@ -144,14 +145,18 @@ def assemble(
     cohort = cohort.without(rowless | {s: why for s, why in found.items() if isinstance(why, str)})
     rows = {slide: rows for slide, rows in found.items() if not isinstance(rows, str)}
     patients = match_patients(slides, source, patients=recorded, origins=origins)
-    subjects = subjects_of(cohort, slides, rows, origins, sites)
+    subjects = subjects_of(cohort, slides, rows, origins, sites, scales)
     return Study(stores, scales, region, cohort, subjects, slides, patients, origins)
 
 
-def _refuse_relabelled_copies(cohort: Cohort, slides: Mapping[str, StoredSlide]) -> None:
+def _refuse_relabelled_copies(
+    cohort: Cohort, slides: Mapping[str, StoredSlide], scales: Sequence[str]
+) -> None:
     copies = defaultdict(list)
     for slide in cohort.slides:
-        copies[slides[slide].record.fingerprint].append(slide)
+        record = slides[slide].record
+        for mark in {record.fingerprint, record.content(scales)}:
+            copies[mark].append(slide)
     for names in copies.values():
         if len({cohort.slides[slide].label for slide in names}) > 1:
             labels = some(f"{s} ({cohort.classes[cohort.slides[s].label]})" for s in names)

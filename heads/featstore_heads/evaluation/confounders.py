@@ -1,7 +1,7 @@
 """Whether the site or the scan resolution could explain a result by itself."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -57,6 +57,16 @@ def _resolutions(subjects: Sequence[Subject]) -> dict[str, str]:
     return {slide: names[value] for slide, value in mpp.items()}
 
 
+def _dealt(subjects: Sequence[Subject], labels: np.ndarray) -> list[np.ndarray]:
+    """Folds of one external test set, so that no class share is judged on its own patients."""
+    people = sorted({s.person: s.label for s in subjects}.items(), key=lambda item: item[::-1])
+    count = min(5, *Counter(label for _, label in people).values())
+    number = {person: place % count for place, (person, _) in enumerate(people)}
+    folds = np.array([number[subject.person] for subject in subjects])
+    tests = (folds == fold for fold in range(count))
+    return [test for test in tests if not test.all() and set(labels[test]) == set(labels)]
+
+
 def _measure(tested: Tested, subjects: Sequence[Subject], of: Mapping[str, str]) -> Confounder:
     seen = defaultdict(list)
     for case in (case for cases in tested for case in cases):
@@ -71,10 +81,9 @@ def _measure(tested: Tested, subjects: Sequence[Subject], of: Mapping[str, str])
         return np.bincount(cells, minlength=len(names) * classes).reshape(-1, classes)
 
     alone = []
-    for cases in tested:
-        test = np.isin(list(seen), [case.subject.id for case in cases])
-        # External slides are all in one test set, so there the shares come from that set itself.
-        known = counts(test if test.all() else ~test)
+    tests = [np.isin(list(seen), [case.subject.id for case in cases]) for cases in tested]
+    for test in _dealt(subjects, labels) if tests[0].all() else tests:
+        known = counts(~test)
         shares = (known + known.sum(axis=0) / known.sum()) / (known.sum(axis=1, keepdims=True) + 1)
         alone.append(auc(labels[test], shares[places[test]]))
 
@@ -85,4 +94,4 @@ def _measure(tested: Tested, subjects: Sequence[Subject], of: Mapping[str, str])
         weights.append(0 if area is None else own.sum() ** 2 - (own**2).sum())
     areas = [stratum.auc or 0 for stratum in strata]
     within = float(np.average(areas, weights=weights)) if any(weights) else None
-    return Confounder(strata=strata, alone=float(np.mean(alone)), within=within)
+    return Confounder(strata=strata, alone=float(np.mean(alone or 0.5)), within=within)

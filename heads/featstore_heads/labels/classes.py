@@ -81,7 +81,10 @@ def model_classes(
             )
         # Another lab's words for the same two classes. "Yes" alone does not say yes to what.
         told = positive is not None or _positive_key(places, None) == class_key(classes[1])
-        if told and len(names) == 2 and last in names and names.keys().isdisjoint(places):
+        # With --positive, one of the two may also be the model's own word, in the same place.
+        agreed = all(places.get(key, key == last) == (key == last) for key in names)
+        renamed = agreed if positive is not None else names.keys().isdisjoint(places)
+        if told and len(names) == 2 and last in names and renamed:
             return {key: int(key == last) for key in names}
     if names.keys().isdisjoint(places):
         advice = "name its positive label with --positive" if len(classes) == 2 else "rename them"

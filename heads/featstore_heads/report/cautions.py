@@ -19,8 +19,9 @@ def training_cautions(study: Study, ask: Settings, results: Results, *, saved: b
             f"The encoder was pretrained on {len(seen):,} of the test slides or on their patients "
             f"({some(seen, 3)}). It saw no labels, but the result may be optimistic."
         )
-    copies = Counter(subject.slide.record.fingerprint for subject in study.subjects)
-    if twins := [s.id for s in study.subjects if copies[s.slide.record.fingerprint] > 1]:
+    marks = {s.id: {s.slide.record.fingerprint, s.content} - {None} for s in study.subjects}
+    copies = Counter(mark for own in marks.values() for mark in own)
+    if twins := [slide for slide, own in marks.items() if any(copies[mark] > 1 for mark in own)]:
         found.append(
             f"Some files are stored under several names ({some(twins, 4)}). The copies were kept "
             "in one fold, and each counts as a slide."

@@ -77,6 +77,23 @@ def recipe(
     return lines
 
 
+def _self_training(study: Study, scale: str) -> tuple[str, bool]:
+    """How a scale's encoder was trained, and whether that departs from the paper."""
+    used = study.stores[0].header.pretraining[scale].settings
+    method, start = used.get("method", "an unknown method"), used.get("init", "unknown")
+    changed = ("epochs", "steps", "learning_rate", "queue_size", "key_momentum")
+    as_published = (method, start, used.get("preset")) == ("neighbor", "random", "paper")
+    as_published &= (used.get("batch_size"), used.get("crop")) == (128, 224)
+    as_published &= all(used.get(name) is None for name in changed)
+    length = f" for {used['steps']} steps" if used.get("steps") is not None else ""
+    length = length or (f" for {used['epochs']} epochs" if used.get("epochs") is not None else "")
+    return (
+        f"Self-training used the {method} method from {start} weights{length}, with settings of "
+        "its own; the paper trains with neighbours from random weights for 100 epochs.",
+        not as_published,
+    )
+
+
 def departures(manifest: Manifest, study: Study) -> list[str]:
     """Those that apply to this model, each as what was done and what the paper did."""
     space, ask = manifest.space, manifest.settings
@@ -92,6 +109,7 @@ def departures(manifest: Manifest, study: Study) -> list[str]:
     found = {
         f"The encoder ({' and '.join(encoders)}) was not self-trained; the paper trains one "
         "ResNet-50 per scale with MoCo and neighbouring patches.": not pretrained,
+        **dict(_self_training(study, scale) for scale in manifest.scales if pretrained),
         stain[space.stain]: True,
         f"The scales are {', '.join(manifest.scales).replace('x', '×')}; the paper uses 2.5×, 5× "
         "and 10×.": manifest.scales != ["2.5x", "5x", "10x"],

@@ -1,0 +1,100 @@
+"""Scoring slides from elsewhere: what it cannot know, it says, and it loses nothing."""
+
+import numpy as np
+import pytest
+
+import featstore_heads
+from featstore.errors import SettingsError
+from featstore.exchange import merge, pack
+from tests.heads import cohorts
+
+LABELS = [0, 1] * 10
+
+
+@pytest.fixture
+def trained(tmp_path):
+    cohort = cohorts.make(tmp_path, LABELS, classes=["MSS", "MSI"])
+    cohort.train(tmp_path / "model", positive="MSI")
+    return cohort
+
+
+def score(tmp_path, store, model="model", **options):
+    options = {"out": tmp_path / "scores.csv", "log": print} | options
+    return featstore_heads.score(tmp_path / model, store, **options)
+
+
+def test_a_packed_model_does_not_vouch_for_its_validation(trained, tmp_path):
+    pack(tmp_path / "model", tmp_path / "model.zip")
+    result = score(tmp_path, trained.path, "model.zip", labels=trained.labels)
+    assert {row["in_training"] for row in result.rows} == {"unknown"}
+    assert "does not know its training slides" in result.validation.cautions[0]
+    assert "does not know its training slides" in result.report.read_text()
+
+
+def test_a_training_patients_id_under_another_origin_is_pointed_out(trained, tmp_path):
+    later = cohorts.make(tmp_path, LABELS, name="t", seed=1)
+    rows = [a | {"slide": b["slide"]} for a, b in zip(trained.table, later.table, strict=True)]
+    table = cohorts.write_csv(tmp_path / "later.csv", rows)
+    assert {r["in_training"] for r in score(tmp_path, later.path, labels=table).rows} == {"patient"}
+    pack(later.path, tmp_path / "later.zip")
+    result = score(tmp_path, tmp_path / "later.zip", labels=table)
+    assert "20 slide(s)" in result.cautions[0] and result.cautions[0] in result.validation.cautions
+
+
+def test_random_sites_alone_give_chance_and_telling_ones_do_not(trained, tmp_path):
+    def alone(name, site):
+        other = cohorts.make(tmp_path, LABELS * 2, name=name, seed=1, rows=1, site=site)
+        result = score(tmp_path, other.path, labels=other.labels, positive=1, site_column="site")
+        return result.validation.confounders["site"].alone
+
+    draws = np.random.default_rng(0).integers(0, 15, (6, 40))
+    assert np.mean([alone(f"r{n}", draws[n].__getitem__) for n in range(6)]) < 0.62
+    assert alone("telling", lambda patient: patient % 2) == 1
+
+
+def test_positive_names_another_labs_word_for_one_class(trained, tmp_path):
+    other = cohorts.make(tmp_path, LABELS, name="t", seed=1, classes=["MSS", "MSI-H"])
+    result = score(tmp_path, other.path, labels=other.labels, positive="MSI-H")
+    assert result.auc["ensemble"]["slide"] > 0.9
+
+
+def test_an_input_is_not_overwritten_and_one_damaged_record_costs_one_slide(trained, tmp_path):
+    pack(trained.path, tmp_path / "s.zip")
+    with pytest.raises(SettingsError, match="already uses"):
+        score(tmp_path, tmp_path / "s.zip", out=tmp_path / "s.zip")
+    (tmp_path / "s.zarr/slides/s003-0/zarr.json").write_text("{")
+    result = score(tmp_path, trained.path)
+    assert (list(result.refused), result.slides) == (["s003-0"], 19)
+
+
+def test_a_pseudonymized_copy_with_fewer_scales_stays_with_its_original(trained, tmp_path):
+    pack(trained.path, tmp_path / "p.zip", pseudonymize=True, scales="10")
+    alias = {r["slide"]: r["slide_pseudonym"] for r in cohorts.read_csv(tmp_path / "p.key.csv")}
+    copies = [
+        row | {"slide": alias[row["slide"]], "patient": alias[row["slide"]]}
+        for row in trained.table
+    ]
+    table = cohorts.write_csv(tmp_path / "both.csv", trained.table + copies)
+    options = {
+        "labels": table,
+        "target": "label",
+        "positive": "MSI",
+        "head": "linear",
+        "scales": 10,
+    }
+    result = featstore_heads.train(
+        [trained.path, tmp_path / "p.zip"], out=tmp_path / "m", **options
+    )
+    folds = {row["slide"]: row["fold"] for row in result.predictions}
+    assert all(folds[slide] == folds[copy] for slide, copy in alias.items())
+    assert any("several names" in caution for caution in result.results.cautions)
+
+
+def test_a_later_batch_keeps_its_pseudonyms_and_goes_out_under_the_given_origin(trained, tmp_path):
+    merge([trained.path], tmp_path / "merged.zarr")
+    options = {"pseudonymize": True, "slide_table": trained.labels, "key": tmp_path / "key.csv"}
+    pack(trained.path, tmp_path / "first.zip", **options)
+    pack(tmp_path / "merged.zarr", tmp_path / "second.zip", origin="north", **options)
+    key = cohorts.read_csv(tmp_path / "key.csv")
+    assert {row["origin"] for row in key} == {"", "north"}
+    assert len({row["patient_pseudonym"] for row in key}) == 20
