@@ -71,7 +71,7 @@ def _figure(cell: Cell, best: float) -> Figure:
         format(round(n, 3) + 0.0, form).replace("-", "−") for n in (cell.value, cell.low, cell.high)
     )
     if cell.versus:
-        return Figure(value, f"({low} to {high})", round(cell.low, 9) * round(cell.high, 9) > 0)
+        return Figure(value, f"({low} to {high})", round(cell.low, 3) * round(cell.high, 3) > 0)
     return Figure(value, f"({low} to {high})", round(cell.value, 3) == round(best, 3))
 
 
