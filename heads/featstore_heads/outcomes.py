@@ -23,7 +23,7 @@ class Outcome:
     def of(rows: np.ndarray, predictions: Mapping[str, Prediction]) -> "Outcome":
         """From each scale's prediction for `rows`."""
         locations = {scale: found.probabilities for scale, found in predictions.items()}
-        pooled = {scale: found.pooled() for scale, found in predictions.items()}
+        pooled = {scale: _settled(found.pooled()) for scale, found in predictions.items()}
         return Outcome(
             rows,
             locations | {ENSEMBLE: mean(locations.values())},
@@ -39,6 +39,12 @@ class Outcome:
             {name: mean(outcome.locations[name] for outcome in outcomes) for name in names},
             {name: mean(outcome.pooled[name] for outcome in outcomes) for name in names},
         )
+
+
+def _settled(probabilities: np.ndarray) -> np.ndarray:
+    """Without the last bits, which depend on the number of rows and would rank equal slides."""
+    fractions, exponents = np.frexp(probabilities)
+    return np.ldexp((fractions * 2.0**40).round() / 2.0**40, exponents)
 
 
 def mean(arrays: Iterable[np.ndarray]) -> np.ndarray:

@@ -121,7 +121,8 @@ def test_a_whole_study(labs, monkeypatch):
     ranked = sorted(read_csv(north / "s.csv"), key=lambda row: -float(row["probability"]))
     assert [truth[row["slide"]] for row in ranked] == [True, True, False, False, False]
     run("score", south / "model", "new.zarr", "--out=t.csv", "--region=auto")
-    assert read_csv(north / "t.csv") == read_csv(north / "s.csv")
+    packed, whole = read_csv(north / "s.csv"), read_csv(north / "t.csv")
+    assert packed == [row | {"in_training": "unknown"} for row in whole]
 
     pooled = featstore.open_store(south / "pool.zarr").records()
     own = featstore.open_store("cohort.zarr").records()

@@ -51,7 +51,7 @@ def test_the_heads_work_without_the_files_that_name_patients(copy, trained, newc
         featstore_heads.score(folder, newcomers.path, out=tmp_path / "s.csv").rows
         for folder in (copy, trained.model)
     )
-    assert bare == whole
+    assert bare == [row | {"in_training": "unknown"} for row in whole]
 
 
 @pytest.mark.parametrize("name", ["out", "out/notes.txt", "out/model.json"])
