@@ -22,12 +22,22 @@ PAPER_EPOCHS = 100
 
 
 class Bench:
-    def __init__(self, work: Path, slides: int, rows: int, signal: float, scales: int = 3) -> None:
+    def __init__(
+        self, work: Path, slides: int, rows: int, signal: float, scales: int = 3, seed: int = 3
+    ) -> None:
         self.model = work / "model"
         self.rows = slides * rows
         # In a process of its own, since a child's peak memory starts at its parent's.
         made = timed(
-            sys.executable, "-m", "benchmarks.heads_stores", work, slides, rows, signal, scales
+            sys.executable,
+            "-m",
+            "benchmarks.heads_stores",
+            work,
+            slides,
+            rows,
+            signal,
+            scales,
+            seed,
         )
         self.store, self.labels = made.json()
         self.large = self.rows > 200_000
@@ -127,9 +137,10 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path)
     parser.add_argument("--size", choices=SIZES, default="small")
     parser.add_argument("--parts", default="linear,paper,mlp,attention")
+    parser.add_argument("--seed", type=int, default=3, help="draws the store")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    bench = Bench(options.work, *SIZES[options.size])
+    bench = Bench(options.work, *SIZES[options.size], seed=options.seed)
     for name in filter(None, options.parts.split(",")):
         parts[name](bench)
         sys.stdout.flush()

@@ -61,8 +61,13 @@ def hard_store(
 
 
 if __name__ == "__main__":
-    work, slides, rows, signal, scales = sys.argv[1:]
+    work, slides, rows, signal, scales, seed = sys.argv[1:]
     made = hard_store(
-        Path(work), int(slides), int(rows), scales=SCALES[-int(scales) :], signal=float(signal)
+        Path(work),
+        int(slides),
+        int(rows),
+        scales=SCALES[-int(scales) :],
+        signal=float(signal),
+        seed=int(seed),
     )
     print(json.dumps([str(path) for path in made]))
