@@ -1,5 +1,6 @@
 """What runs on a Dask worker: encoders loaded once, and slides read and written on the spot."""
 
+import asyncio
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ SLIDES_PER_WORKER = 2
 
 @dataclass(frozen=True)
 class Report:
-    """`outcome` is `None` if another job holds the slide."""
+    """`outcome` is `None` if another job holds the slide, or this one is ending."""
 
     outcome: Outcome | None
     worker: str
@@ -53,12 +54,15 @@ class Job(WorkerPlugin):
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._slots = threading.Semaphore(SLIDES_PER_WORKER)
 
-    def teardown(self, worker: Any) -> None:
+    async def teardown(self, worker: Any) -> None:
+        # Waited for, because a process that exits while a thread is inside torch aborts.
         self._stop.set()
-        threading.Thread(target=self._close, daemon=True).start()
+        await asyncio.to_thread(self._close)
 
     def attempt(self, source: SlideSource, rules: Rules) -> Report:
         with self._slots:
+            if self._stop.is_set():
+                return Report(None, self._worker, (self._device, 0), {})
             extractor, store = self._start()
             tally = Tally(len(self._recipe.scales))
             extractor.sweep([source], store, rules, tally)
