@@ -27,13 +27,13 @@ from featstore.pretrain.recipe import JITTER
 from featstore.pretrain.sampling import side_by_side
 from featstore.pretrain.sources import open_sources
 
-BUDGET = {"scales": "10", "steps": 120, "batch_size": 64, "crop": 64, "learning_rate": 0.015}
+BUDGET = {"scales": "10", "steps": 700, "batch_size": 64, "crop": 64}
 RUNS = {
     "start": {"init": "random", "steps": 0},
     "mocov1": {"init": "random", "method": "mocov1"},
     "mocov2": {"init": "random", "method": "mocov2"},
     "neighbor": {"init": "random"},
-    "neighbor-from-imagenet": {"learning_rate": None},
+    "neighbor-from-imagenet": {"steps": 150},
 }
 
 

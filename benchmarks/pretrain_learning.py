@@ -19,8 +19,7 @@ methods = ["imagenet", "finetune", "start", "mocov1", "mocov2", "neighbor"]
 [pretrain]
 slides = "mosaics"
 init = "random"
-steps = 120
-learning_rate = 0.015
+steps = 700
 batch_size = 64
 crop = 64
 

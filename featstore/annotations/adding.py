@@ -8,9 +8,9 @@ from featstore.annotations.reading import read_outlines
 from featstore.annotations.shapes import AnnotationError
 from featstore.errors import DamagedStoreError, FeatstoreError
 from featstore.store import Outline, Store, StoreLike, open_store
-from featstore.store.names import some
 from featstore.store.regions import inside
 from featstore.store.space import Frozen
+from featstore.store.wording import some
 
 
 class AnnotateResult(Frozen):

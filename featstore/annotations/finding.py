@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featstore.annotations.shapes import AnnotationError
-from featstore.store.names import SlideNames, some
+from featstore.store.names import SlideNames
+from featstore.store.wording import some
 
 EXTENSIONS = (".geojson", ".json", ".xml", ".ndpa")
 

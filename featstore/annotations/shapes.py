@@ -9,9 +9,10 @@ import numpy as np
 import shapely
 
 from featstore.errors import FeatstoreError
-from featstore.store.names import fold, some
+from featstore.store.names import fold
 from featstore.store.records import Outline
 from featstore.store.regions import RESERVED_NAMES
+from featstore.store.wording import some
 
 MAX_VERTICES = 2_000_000
 MAX_SHAPES = 200_000

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -60,7 +61,10 @@ class Embedder:
         self._checked = 0
         self._pool = thread_pool(device.streams, "encode")
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
     def shrink(self, too_many: int) -> bool:

@@ -22,6 +22,7 @@ from featstore.encoders.resnet import (
     bottlenecks,
     folded,
     has_onednn,
+    max_pool,
     through_blocks,
 )
 from featstore.errors import FeatureSpaceError
@@ -115,14 +116,5 @@ class Int8Backbone:
         x = self._stem(
             _Bytes(scaled.contiguous(memory_format=torch.channels_last), _INPUT_STEP, _INPUT_ZERO)
         )
-        x = through_blocks(x._replace(values=_max_pool(x.values)), self._blocks)
+        x = through_blocks(x._replace(values=max_pool(x.values)), self._blocks)
         return x.values.float().mean((2, 3)) * x.step
-
-
-def _max_pool(x: Tensor) -> Tensor:
-    """3 × 3 with stride 2, on even sides. torch's own also finds indices, and is slow on bytes."""
-    for _ in range(2):
-        pooled = torch.maximum(x[:, :, ::2], x[:, :, 1::2])
-        torch.maximum(pooled[:, :, 1:], x[:, :, 1:-1:2], out=pooled[:, :, 1:])
-        x = pooled.transpose(2, 3)
-    return x.contiguous(memory_format=torch.channels_last)

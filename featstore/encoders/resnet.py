@@ -79,6 +79,22 @@ def through_blocks(x: Value, blocks: Sequence[Sequence[Callable[..., Value]]]) -
     return x
 
 
+def max_pool(x: Tensor) -> Tensor:
+    """3 × 3 with stride 2, of (N, C, H, W) with even sides, after a ReLU.
+
+    On a CPU torch's own also finds indices, and takes several times as long.
+    """
+    if not x.is_cpu:
+        return functional.max_pool2d(x, 3, 2, 1)
+    if x.dtype == torch.bfloat16:  # numbers that are not negative have the order of their bits
+        return max_pool(x.view(torch.int16)).view(x.dtype)
+    for _ in range(2):
+        pooled = torch.maximum(x[:, :, ::2], x[:, :, 1::2])
+        torch.maximum(pooled[:, :, 1:], x[:, :, 1:-1:2], out=pooled[:, :, 1:])
+        x = pooled.transpose(2, 3)
+    return x.contiguous(memory_format=torch.channels_last)
+
+
 class _Conv:
     def __init__(
         self, tensors: Mapping[str, Tensor], layer: Layer, device: torch.device, dtype: torch.dtype
@@ -122,7 +138,7 @@ def has_onednn() -> bool:
 
 
 class Backbone:
-    """(N, 3, H, W) float32 pixels from 0 to 255, to (N, 2048) float32. Safe across threads."""
+    """(N, 3, 224, 224) float32 pixels from 0 to 255, to (N, 2048) float32. Safe across threads."""
 
     def __init__(
         self,
@@ -148,5 +164,4 @@ class Backbone:
     def __call__(self, pixels: Tensor) -> Tensor:
         x = (pixels - self._mean).div_(self._std).to(self.dtype)
         x = self._stem(x.contiguous(memory_format=torch.channels_last))
-        x = functional.max_pool2d(x, 3, 2, 1)
-        return through_blocks(x, self._blocks).mean((2, 3), dtype=torch.float32)
+        return through_blocks(max_pool(x), self._blocks).mean((2, 3), dtype=torch.float32)

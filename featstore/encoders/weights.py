@@ -74,6 +74,12 @@ def encoder_bytes(tensors: Mapping[str, torch.Tensor], record: Pretraining | Non
     return safetensors.torch.save(backbone, metadata)
 
 
+def is_hub_name(name: EncoderName) -> bool:
+    """Whether it reads as `owner/model`, and as no file's name."""
+    shaped = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
+    return bool(shaped) and not str(name).endswith(_SUFFIXES)
+
+
 def _locate(name: EncoderName, scale: str) -> tuple[Path, str]:
     path = Path(name).expanduser()
     if path.is_file():
@@ -86,8 +92,7 @@ def _locate(name: EncoderName, scale: str) -> tuple[Path, str]:
             f"The encoder folder {path} has no weights for {scale}. "
             f"Add {scale}.safetensors, or leave that scale out of --scales."
         )
-    hub_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
-    if not hub_name or path.name.endswith(_SUFFIXES):
+    if not is_hub_name(name):
         raise FeatstoreError(
             f"There is no encoder at {name}. Give a weights file, a folder of them, or a Hugging "
             "Face name such as timm/resnet50.tv_in1k."

@@ -6,8 +6,8 @@ from featstore.exchange.selection import Facts
 from featstore.store import FeatureSpace, SlideRecord, Store
 from featstore.store.layout import LABELS, encoder_file
 from featstore.store.models import ModelFiles
-from featstore.store.names import some
 from featstore.store.space import ordered_scales
+from featstore.store.wording import some
 
 
 def of_store(

@@ -22,8 +22,9 @@ from featstore.exchange.selection import PathLike
 from featstore.store import FeatureSpace, Store, scale_name, vectors
 from featstore.store.creation import ensure_store, foreign_space
 from featstore.store.joining import agreed, rows_by_slide
-from featstore.store.names import SlideNames, fold, slide_id, some
+from featstore.store.names import SlideNames, fold, slide_id
 from featstore.store.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
+from featstore.store.wording import some
 
 _QUESTIONS = {
     "encoder": "--encoder NAME: the model that made the features",

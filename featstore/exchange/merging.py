@@ -12,9 +12,10 @@ from featstore.store import SlideRecord, Store, StoreLike, open_store
 from featstore.store.creation import ensure_store, find_store
 from featstore.store.layout import LABELS
 from featstore.store.likeness import choose_scales, require_same_features
-from featstore.store.names import fold, some
+from featstore.store.names import fold
 from featstore.store.origins import origin_name, with_origins
 from featstore.store.patients import seen_in_pretraining, shared_patients
+from featstore.store.wording import some
 
 _WRITERS = 4  # they mostly wait for the disk to sync
 

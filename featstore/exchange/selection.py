@@ -11,10 +11,11 @@ from pathlib import Path
 from featstore.errors import SettingsError
 from featstore.store import SlideRecord, Store
 from featstore.store.joining import agreed, join, known_patients
-from featstore.store.names import SlideNames, fold, some
+from featstore.store.names import SlideNames, fold
 from featstore.store.patients import own_id
 from featstore.store.sheets import as_text
 from featstore.store.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, Table, TableError, read_table
+from featstore.store.wording import some
 
 PathLike = str | os.PathLike[str]
 Names = str | Iterable[str]

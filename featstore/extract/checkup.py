@@ -4,7 +4,6 @@ import itertools
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from featstore.encoders.weights import EncoderChoice
 from featstore.errors import FeatstoreError
 from featstore.extract.inputs import SlidePaths, gather
 from featstore.extract.job import extract
-from featstore.extract.patches import PatchCutter
+from featstore.extract.patches import PatchCutter, joined
 from featstore.extract.probe import pattern
 from featstore.extract.recipe import Recipe, choose_recipe
 from featstore.extract.settings import DEFAULT_ENCODER
@@ -115,37 +114,34 @@ def _compare(
     cpu, geometry = pick_device("cpu"), stored.record.geometry
     centers = (stored.centers * geometry.mpp).round().astype(np.int64)
     chosen = spread_order(centers)[:_COMPARED_ROWS]
-    with ExitStack() as held:
-        slide = held.enter_context(open_slide(source.path, fallback_mpp=geometry.mpp[0]))
-        readers = held.enter_context(thread_pool(cpu.readers, "read"))
-        embedder = Embedder(recipe.encoders, cpu, "float32")
-        held.callback(embedder.close)
+    with (
+        open_slide(source.path, fallback_mpp=geometry.mpp[0]) as slide,
+        thread_pool(cpu.readers, "read") as readers,
+        Embedder(recipe.encoders, cpu, "float32") as embedder,
+    ):
         cutter = PatchCutter(recipe.scales, recipe.stain, cpu, readers)
         steps = list(cutter.cut(survey(slide, PATCH_PX, recipe.stain), centers[chosen]))
         rows = chosen[np.concatenate([step.rows for step in steps])]
-        pixels = {s: torch.cat([step.pixels[s] for step in steps]) for s in recipe.scales}
+        pixels = joined(steps)
         exact = embedder.exactly(pixels)
     return pixels["10x"], min(lowest_cosine(stored.features(s)[rows], exact[s]) for s in exact)
 
 
 def _encoder_rate(patches: torch.Tensor, recipe: Recipe, device: Device) -> float:
-    embedder = Embedder({"10x": recipe.encoders["10x"]}, device)
     patches = patches.to(device.torch)
-    embedder.check({"10x": patches})
     batch = torch.stack(list(itertools.islice(itertools.cycle(patches), device.batch)))
 
     def run() -> int:
         queued = [embedder.submit("10x", batch, lambda _: None) for _ in range(4 * device.streams)]
         return sum(future.result() or len(batch) for future in queued)
 
-    try:
+    with Embedder({"10x": recipe.encoders["10x"]}, device) as embedder:
+        embedder.check({"10x": patches})
         run()
         started, done = time.perf_counter(), 0
         while (spent := time.perf_counter() - started) < _ENCODER_SECONDS:
             done += run()
         return done / spent
-    finally:
-        embedder.close()
 
 
 def _synthetic_slides(folder: Path, gpu: bool) -> list[Path]:

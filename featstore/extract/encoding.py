@@ -13,7 +13,7 @@ from featstore.encoders.device import is_out_of_memory
 from featstore.encoders.embedder import Embedder
 from featstore.encoders.resnet import WIDTH
 from featstore.errors import FeatstoreError, SlideError
-from featstore.extract.patches import PatchCutter
+from featstore.extract.patches import PatchCutter, joined
 from featstore.extract.survey import Survey
 from featstore.slides.grid import spread_order
 
@@ -109,10 +109,8 @@ class Feeder:
     def _check_arithmetic(self, survey: Survey) -> None:
         if wanted := self._embedder.unchecked():
             sample = survey.centers[spread_order(survey.centers)[:wanted]]
-            if cut := [step.pixels for step in self._cutter.cut(survey, sample)]:
-                self._embedder.check(
-                    {s: torch.cat([part[s] for part in cut]) for s in self._scales}
-                )
+            if patches := joined(self._cutter.cut(survey, sample)):
+                self._embedder.check(patches)
 
     def _queue(
         self,

@@ -51,7 +51,7 @@ class Extractor:
     def __enter__(self) -> Self:
         self._held.enter_context(tuned_process())
         self._held.callback(self._readers.shutdown, cancel_futures=True)
-        self._held.callback(self.embedder.close)
+        self._held.enter_context(self.embedder)
         return self
 
     def __exit__(self, *_: object) -> None:

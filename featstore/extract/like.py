@@ -1,6 +1,5 @@
 """`extract --like` and `verify --probe`: another lab's recipe, and proof that it is met here."""
 
-import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from featstore.encoders.device import pick_device
-from featstore.encoders.weights import Encoder, EncoderChoice, load_encoders
+from featstore.encoders.weights import Encoder, EncoderChoice, is_hub_name, load_encoders
 from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError
 from featstore.extract import settings
 from featstore.extract.extractor import Extractor
@@ -23,8 +22,6 @@ from featstore.store.models import ModelFiles, open_store_or_model
 from featstore.store.space import PROBE_COSINE, Frozen
 
 Owner = Store | ModelFiles
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class ProbeCheck(Frozen):
@@ -113,7 +110,7 @@ def _source(owner: Owner, scale: str, folder: Path) -> str | Path:
         path.write_bytes(owner.read(packed))
         return path
     name = owner.space.scales[scale].encoder
-    if not _HUB_NAME.fullmatch(name) or Path(name).exists():
+    if not is_hub_name(name) or Path(name).exists():
         raise FeatstoreError("They were not packed with it.")
     return name
 

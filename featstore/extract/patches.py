@@ -1,7 +1,7 @@
 """Cuts co-centred patches from canvas tiles, each decoded and normalised once for all scales."""
 
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from typing import NamedTuple
 
@@ -31,6 +31,12 @@ class Patches(NamedTuple):
     pixels: dict[str, Tensor]
 
 
+def joined(parts: Iterable[Patches]) -> dict[str, Tensor]:
+    """Per scale, the pixels of all the parts in turn. Without any, there are no scales."""
+    cut = [part.pixels for part in parts]
+    return {scale: torch.cat([own[scale] for own in cut]) for scale in cut[0]} if cut else {}
+
+
 class _Tile(NamedTuple):
     box: Box
     images: dict[int, Tensor]
@@ -38,10 +44,14 @@ class _Tile(NamedTuple):
     damage: list[Box]
 
 
+_Place = tuple[int, int, int]
+"""A band, a column and a row. A tile that two bands need is read twice rather than kept."""
+
+
 class _Step(NamedTuple):
     rows: np.ndarray
-    tiles: list[tuple[int, Box]]
-    """Each with its band: one that two bands need is read twice rather than kept."""
+    tiles: dict[_Place, Box]
+    """The part that these rows need of each tile."""
 
 
 class PatchCutter:
@@ -72,15 +82,18 @@ class PatchCutter:
             repaint = Repainter(survey.stain, self._target, self._device.torch)
         steps = list(self._plan(centers, survey.canvas.extent))
         uses = Counter(key for step in steps for key in step.tiles)
+        needed: dict[_Place, Box] = {}
+        for key, part in (item for step in steps for item in step.tiles.items()):
+            needed[key] = needed.get(key, part) | part
         unread = deque(uses)  # in the order of first use
-        tiles: dict[tuple[int, Box], Future[_Tile]] = {}
-        seen: set[tuple[int, Box]] = set()
+        tiles: dict[_Place, Future[_Tile]] = {}
+        seen: set[_Place] = set()
         try:
             for step in steps:
                 seen.update(step.tiles)
                 while unread and len(uses) - len(unread) < len(seen) + 2 * self._device.readers:
                     key = unread.popleft()
-                    tiles[key] = self._readers.submit(self._load, survey, key[1], repaint)
+                    tiles[key] = self._readers.submit(self._load, survey, needed[key], repaint)
                 ready = [tiles[key].result() for key in step.tiles]
                 for key in step.tiles:
                     uses[key] -= 1
@@ -106,9 +119,10 @@ class PatchCutter:
         for group in np.split(order, breaks):
             for start in range(0, len(group), _STEP_ROWS):
                 part = group[start : start + _STEP_ROWS]
-                cells = footprint(centers[part], self._reach).cells(_TILE, _TILE)
+                area = footprint(centers[part], self._reach) & whole
+                boxes = area.split(_TILE, _TILE) if area else ()
                 band = int(columns[part[0]]) // _BAND
-                yield _Step(part, [(band, box) for *_, cell in cells if (box := cell & whole)])
+                yield _Step(part, {(band, b.left // _TILE, b.top // _TILE): b for b in boxes})
 
     def _load(self, survey: Survey, box: Box, repaint: Repainter | None) -> _Tile:
         with self._clock("reading"):

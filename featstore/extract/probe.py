@@ -7,11 +7,10 @@ from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from featstore.encoders.embedder import Embedder
 from featstore.errors import FeatureSpaceError
-from featstore.extract.patches import PatchCutter
+from featstore.extract.patches import PatchCutter, joined
 from featstore.extract.settings import StainChoice
 from featstore.extract.survey import survey
 from featstore.slides.grid import PATCH_PX
@@ -35,8 +34,7 @@ def compute_probe(
         stain = replace(stain, method="vahadane")
     cutter = PatchCutter(scales, stain, embedder.device, readers)
     surveys = readers.map(lambda look: survey(_slide(*look), PATCH_PX, stain), _SLIDES)
-    cut = [patches.pixels for found in surveys for patches in cutter.cut(found, _CENTER)]
-    return embedder.exactly({s: torch.cat([pixels[s] for pixels in cut]) for s in scales})
+    return embedder.exactly(joined(p for found in surveys for p in cutter.cut(found, _CENTER)))
 
 
 def require_probe(store: HasFeatures, probe: dict[str, np.ndarray], who: str) -> None:

@@ -11,7 +11,7 @@ from featstore.encoders.embedder import Embedder, thread_pool
 from featstore.encoders.int8 import calibrate, has_int8
 from featstore.errors import FeatstoreError, SettingsError, SlideError
 from featstore.extract.inputs import Inputs
-from featstore.extract.patches import PatchCutter
+from featstore.extract.patches import PatchCutter, Patches, joined
 from featstore.extract.recipe import Recipe
 from featstore.extract.survey import survey
 from featstore.slides.grid import PATCH_PX, spread_order
@@ -42,16 +42,13 @@ def quantised(recipe: Recipe, known: FeatureSpace | None, inputs: Inputs) -> Rec
     for scale, encoder in recipe.encoders.items():
         ranges[scale] = ranges[scale] or calibrate(encoder.tensors, patches[scale])
     recipe = recipe.with_ranges(ranges)
-    embedder = Embedder(recipe.encoders, pick_device("cpu"))
-    try:
+    with Embedder(recipe.encoders, pick_device("cpu")) as embedder:
         embedder.check(patches)  # before a store is made for an encoder that int8 would ruin
-    finally:
-        embedder.close()
     return recipe
 
 
 def _sample(recipe: Recipe, inputs: Inputs) -> Mapping[str, torch.Tensor]:
-    cut: list[dict[str, torch.Tensor]] = []
+    cut: list[Patches] = []
     count = 0
     with thread_pool(2, "read") as readers:
         cutter = PatchCutter(recipe.scales, recipe.stain, pick_device("cpu"), readers)
@@ -60,7 +57,7 @@ def _sample(recipe: Recipe, inputs: Inputs) -> Mapping[str, torch.Tensor]:
                 with open_slide(source.path, mpp=source.mpp, fallback_mpp=inputs.mpp) as slide:
                     found = survey(slide, PATCH_PX, recipe.stain)
                     centers = found.centers[spread_order(found.centers)[:_PER_SLIDE]]
-                    cut += [step.pixels for step in cutter.cut(found, centers)]
+                    cut += cutter.cut(found, centers)
             except (SlideError, OSError):
                 continue  # it is reported in its turn
             if (count := count + len(centers)) >= _LOCATIONS:
@@ -70,4 +67,4 @@ def _sample(recipe: Recipe, inputs: Inputs) -> Mapping[str, torch.Tensor]:
             "--precision int8 has to measure this encoder on real tissue, and found none. "
             "Start with some readable slides, or give --like a store that has its ranges."
         )
-    return {scale: torch.cat([part[scale] for part in cut]) for scale in recipe.scales}
+    return joined(cut)

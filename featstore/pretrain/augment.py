@@ -56,6 +56,8 @@ def augment(patches: Tensor, views: Views, crop: int) -> Tensor:
     if patches.is_cpu and len(patches) > _CPU_RUN:
         runs = (slice(start, start + _CPU_RUN) for start in range(0, len(patches), _CPU_RUN))
         return torch.cat([augment(patches[run], views.of(run), crop) for run in runs])
+    if patches.is_cpu:
+        patches, views = _surroundings(patches, views, crop)
     cos, sin = np.cos(views.angles), np.sin(views.angles)
     turn = np.stack([cos, -sin, sin, cos], axis=1).reshape(-1, 2, 2) * views.flips[:, None]
     affine = np.concatenate([turn * crop, 2 * views.shifts[..., None]], axis=2) / patches.shape[-1]
@@ -70,6 +72,19 @@ def augment(patches: Tensor, views: Views, crop: int) -> Tensor:
     x = x.mul_(brightness).clamp_(0, 255)
     x = x.lerp_(_grey(x).mean((2, 3), keepdim=True), 1 - contrast).clamp_(0, 255)
     return x.lerp_(_grey(x), 1 - saturation).clamp_(0, 255)
+
+
+def _surroundings(patches: Tensor, views: Views, crop: int) -> tuple[Tensor, Views]:
+    """Only the pixels that each crop can reach, and the views as seen from there."""
+    middle = patches.shape[-1] // 2
+    reach = min(middle, int(crop / 2**0.5) + 3)
+    centers = views.shifts.round().astype(int).clip(reach - middle, middle - reach)
+    corners = (centers + middle - reach).tolist()
+    parts = [
+        patch[:, y : y + 2 * reach, x : x + 2 * reach]
+        for patch, (x, y) in zip(patches, corners, strict=True)
+    ]
+    return torch.stack(parts), views._replace(shifts=views.shifts - centers)
 
 
 def center_crop(patches: Tensor) -> Tensor:

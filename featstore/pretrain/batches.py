@@ -8,11 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from featstore.pretrain.augment import Views, augment, draw_views
-from featstore.pretrain.cache import Patches, read_ahead
+from featstore.pretrain.cache import Patches
 from featstore.pretrain.moco import Batch, related_patches
 from featstore.pretrain.recipe import Recipe, Schedule
 from featstore.pretrain.sampling import epoch_batches, with_neighbors
 from featstore.pretrain.team import Team
+from featstore.store.prefetch import read_ahead
 
 _EPOCH, _STEP = 0, 1
 

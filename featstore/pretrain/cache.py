@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -28,9 +27,6 @@ from featstore.slides.tissue import TISSUE_RULE
 from featstore.store import documents
 from featstore.store.folder import Folder
 from featstore.store.space import Frozen, scale_mpp
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _SHAPE = (3, CACHED_PX, CACHED_PX)
 PATCH_BYTES = math.prod(_SHAPE)
@@ -152,12 +148,3 @@ def reading(device: Device) -> Iterator[Executor]:
     """Threads that decode slides."""
     with one_thread_per_call(), thread_pool(device.readers, "read") as readers:
         yield readers
-
-
-def read_ahead(load: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-    """`load` of each item, with the next one loading meanwhile."""
-    with ThreadPoolExecutor(1, "load") as loader:
-        waiting = [loader.submit(load, item) for item in items[:1]]
-        for at in range(len(items)):
-            waiting += [loader.submit(load, item) for item in items[at + 1 : at + 2]]
-            yield waiting.pop(0).result()

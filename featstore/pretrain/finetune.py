@@ -22,12 +22,13 @@ from featstore.extract.patches import PatchCutter
 from featstore.extract.settings import StainChoice
 from featstore.extract.survey import survey
 from featstore.pretrain.augment import augment, center_crop, draw_views
-from featstore.pretrain.cache import Entry, PatchCache, Patches, read_ahead, reading, stain_numbers
+from featstore.pretrain.cache import Entry, PatchCache, Patches, reading, stain_numbers
 from featstore.pretrain.network import Network, Optimiser, images_per_pass, repeatable
 from featstore.pretrain.recipe import JITTER, MAX_PATCHES, Options, Precision, cosine_decay, warm_up
 from featstore.pretrain.sampling import epoch_batches
 from featstore.pretrain.sources import Source
 from featstore.slides.grid import PATCH_PX, spread_order
+from featstore.store.prefetch import read_ahead
 
 Judge = Callable[[np.ndarray, np.ndarray], float]
 """Scores (N,) labels and (N, K) probabilities; higher is better."""
@@ -85,8 +86,9 @@ class Finetuner:
         held_out, truth = self._patches(validation, scale)
         widths = [WIDTH, WIDTH, self.classes]
         network = Network(widths, self.start.tensors, device, seed, precision=recipe.precision)
-        optimiser = Optimiser(network, weight_decay=0)
+        optimiser = Optimiser(network, "sgd", weight_decay=0)
         step, steps = 0, recipe.epochs * math.ceil(len(patches) / recipe.batch_size)
+        warming = min(_WARM_UP_STEPS, steps // 4)
         best, best_score = None, -math.inf
         with repeatable(device):
             for _ in range(recipe.epochs):
@@ -97,9 +99,7 @@ class Finetuner:
                     logits = network(augment(pixels, views, recipe.crop))
                     loss = functional.cross_entropy(logits, device.upload(labels[numbers]))
                     optimiser.backward(loss)
-                    share = warm_up(step, min(_WARM_UP_STEPS, steps // 4)) * cosine_decay(
-                        step, steps
-                    )
+                    share = warm_up(step, warming) * cosine_decay(step, steps)
                     optimiser.step(recipe.learning_rate * share)
                     step += 1
                 size = images_per_pass(device)

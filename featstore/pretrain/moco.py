@@ -98,7 +98,7 @@ class Moco:
         self.query = network
         self.key = copy.deepcopy(network).requires_grad_(False)
         self.queue = Queue(schedule.queue_size, schedule.patches, team.device.torch)
-        self.optimiser = Optimiser(network, WEIGHT_DECAY)
+        self.optimiser = Optimiser(network, schedule.descent, WEIGHT_DECAY[schedule.descent])
         self._schedule, self._team = schedule, team
         size = max(1, images_per_pass(team.device, crop) // group) * group
         starts = range(0, schedule.batch // team.size, size)
@@ -117,6 +117,8 @@ class Moco:
             keys = functional.normalize(team.gather(ours))[batch.key_order.argsort()]
         kinds = [keys, keys.roll(count // 2, 0)] if self._schedule.method == "neighbor" else [keys]
         positives = torch.stack(kinds, dim=1)[team.share(count)]
+        if self._schedule.fresh_negatives:
+            self.queue.push(keys, batch.patches)
         usable = self.queue.negatives_of(batch.related[team.share(count)])
 
         # No query's loss depends on another group, so each pass frees its memory before the next.
@@ -130,7 +132,8 @@ class Moco:
             seen.append(torch.column_stack([loss, hits, queries]).detach())
         team.add_up([p.grad for p in self.query.parameters() if p.grad is not None])
         self.optimiser.step(rate)
-        self.queue.push(keys, batch.patches)
+        if not self._schedule.fresh_negatives:
+            self.queue.push(keys, batch.patches)
         rows = team.gather(torch.cat(seen))
         return torch.cat([rows[:, :2].mean(dim=0), spread(rows[:, 2:])[None]])
 
@@ -139,7 +142,7 @@ class Moco:
         parts: dict[str, list[Any]] = {
             "query": list(self.query.parameters()),
             "key": list(self.key.parameters()),
-            "momentum": self.optimiser.momenta(),
+            "optimiser": self.optimiser.state(),
             "queue": [self.queue.keys, self.queue.owners, self.queue.pushed],
         }
         return {f"{name}.{n}": t.detach() for name, own in parts.items() for n, t in enumerate(own)}

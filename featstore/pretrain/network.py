@@ -12,7 +12,7 @@ from torchvision.models import resnet50
 from featstore.encoders.device import Device, keep_freed_memory
 from featstore.encoders.resnet import WIDTH, tensor_shapes
 from featstore.pretrain.augment import network_input
-from featstore.pretrain.recipe import SGD_MOMENTUM, Precision
+from featstore.pretrain.recipe import SGD_MOMENTUM, Descent, Precision
 from featstore.slides.grid import PATCH_PX
 
 _CPU_PASS = 16  # more 224 px images than this at once are no faster, and take more memory
@@ -52,7 +52,8 @@ class SplitBatchNorm(nn.BatchNorm2d):
 class Network(nn.Module):
     """The backbone, and a head whose layers have these `widths`. It takes pixels from 0 to 255.
 
-    With `quick_start` each residual block starts as the identity, which speeds up a short run.
+    With `quick_start` each residual block starts as the identity, and each stage's shortcut at a
+    tenth of its usual gain, so that a short run's small changes to the blocks count for more.
     """
 
     def __init__(
@@ -71,6 +72,9 @@ class Network(nn.Module):
             self.backbone = resnet50(norm_layer=SplitBatchNorm, zero_init_residual=quick_start)
             layers = [nn.Linear(*sizes) for sizes in pairwise([WIDTH, *widths])]
         self.backbone.fc = nn.Identity()
+        for name, parameter in self.backbone.named_parameters():
+            if quick_start and name.endswith("downsample.1.weight"):
+                nn.init.constant_(parameter, 0.1)
         self.head = nn.Sequential(*[part for layer in layers for part in (layer, nn.ReLU())][:-1])
         if start is not None:
             self.backbone.load_state_dict(self.backbone.state_dict() | dict(start))
@@ -109,29 +113,38 @@ class Network(nn.Module):
 
 
 class Optimiser:
-    """SGD with momentum. Float16 gradients are scaled, so that they do not underflow."""
+    """SGD with momentum, or AdamW. Float16 gradients are scaled, so that they do not underflow."""
 
-    def __init__(self, network: Network, weight_decay: float) -> None:
-        self.parameters = list(network.parameters())
-        self.sgd = torch.optim.SGD(
-            self.parameters, 0.0, SGD_MOMENTUM, weight_decay=weight_decay, fused=True
-        )
-        for parameter in self.parameters:  # made now, so that every checkpoint has the same parts
-            self.sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        kind = self.parameters[0].device.type
+    def __init__(self, network: Network, descent: Descent, weight_decay: float) -> None:
+        self._parameters = every = list(network.parameters())
+        self._torch: torch.optim.Optimizer
+        if descent == "sgd":
+            self._torch = torch.optim.SGD(every, 0.0, SGD_MOMENTUM, 0, weight_decay, fused=True)
+        else:  # the gains and biases do not decay
+            matrices = {"params": [p for p in every if p.ndim > 1], "weight_decay": weight_decay}
+            others = {"params": [p for p in every if p.ndim == 1], "weight_decay": 0}
+            self._torch = torch.optim.AdamW([matrices, others], 0.0, fused=True)
+        # Made now and not in the first step, so that every checkpoint has the same parts.
+        for parameter in every:
+            names = ["momentum_buffer"] if descent == "sgd" else ["exp_avg", "exp_avg_sq"]
+            self._torch.state[parameter] = {name: torch.zeros_like(parameter) for name in names}
+            if descent == "adamw":
+                self._torch.state[parameter]["step"] = parameter.new_zeros(())
+        kind = every[0].device.type
         self.scaler = torch.amp.GradScaler(kind, enabled=network.dtype == torch.float16)
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
     def step(self, rate: float) -> None:
-        self.sgd.param_groups[0]["lr"] = rate
-        self.scaler.step(self.sgd)
+        for group in self._torch.param_groups:
+            group["lr"] = rate
+        self.scaler.step(self._torch)
         self.scaler.update()
-        self.sgd.zero_grad()
+        self._torch.zero_grad()
 
-    def momenta(self) -> list[Tensor]:
-        return [self.sgd.state[parameter]["momentum_buffer"] for parameter in self.parameters]
+    def state(self) -> list[Tensor]:
+        return [tensor for p in self._parameters for tensor in self._torch.state[p].values()]
 
 
 def arithmetic(device: Device, precision: Precision) -> torch.dtype:

@@ -4,7 +4,7 @@ import io
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,11 @@ import numpy as np
 import safetensors.torch
 import torch
 import xxhash
-from filelock import FileLock, Timeout
 
 from featstore.encoders.weights import encoder_bytes, load_encoders
 from featstore.errors import FeatstoreError
 from featstore.pretrain.moco import MEASURES, Moco
-from featstore.store.folder import Folder
+from featstore.store.folder import Folder, sole_writer
 from featstore.store.records import Pretraining
 
 _WORK = "unfinished"
@@ -137,14 +136,6 @@ class Output:
                 f"{path} is from another run{how}, and is left as it is. Repeat that run's "
                 "command, give another --out, or delete the file."
             )
-
-
-def sole_writer(out: Path, lock: Path) -> AbstractContextManager[object]:
-    """Takes the lock that guards the folder `out`, or refuses. Leaving the context frees it."""
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(Timeout):
-        return FileLock(lock).acquire(blocking=False)
-    raise FeatstoreError(f"Another run is writing {out}. Wait for it, or give another --out.")
 
 
 def _shown(value: object) -> object:

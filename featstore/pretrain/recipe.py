@@ -3,27 +3,29 @@
 import math
 from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
 from featstore.errors import SettingsError
 from featstore.extract.settings import DEFAULT_ENCODER
 from featstore.slides.grid import PATCH_PX
+from featstore.store.options import checked
 from featstore.store.space import Frozen
 
 Method = Literal["neighbor", "mocov2", "mocov1"]
 Precision = Literal["auto", "float32"]
+Descent = Literal["sgd", "adamw"]
 
 RANDOM = "random"
 MAX_PATCHES = 144
-NORM_GROUPS = 8
 JITTER = 0.2
 """The most by which brightness, contrast and saturation change."""
 SGD_MOMENTUM = 0.9
-WEIGHT_DECAY = 1e-4
+WEIGHT_DECAY = {"sgd": 1e-4, "adamw": 0.05}
 
 _QUEUE = 65_536
 _KEY_MOMENTUM = 0.999
-_RATE_PER_QUERY = 0.03 / 256
+_SGD_RATE_PER_QUERY = 0.03 / 256
+_ADAMW_RATE_AT_64 = 2.5e-4
 _WARM_UP = 0.05
 
 
@@ -63,6 +65,7 @@ class Schedule(Frozen):
     """A recipe's numbers for one scale."""
 
     method: Method
+    descent: Descent
     patches: int
     batch: int
     steps: int
@@ -70,6 +73,8 @@ class Schedule(Frozen):
     learning_rate: float
     temperature: float
     queue_size: int
+    fresh_negatives: bool
+    """Whether a batch's keys join the queue before its loss is taken, rather than after."""
     key_momentum: float
 
     @property
@@ -94,12 +99,7 @@ def cosine_decay(step: int, steps: int) -> float:
 
 def make_recipe(**options: Any) -> Recipe:
     """Options that are `None` take their defaults."""
-    try:
-        recipe = Recipe(**{name: value for name, value in options.items() if value is not None})
-    except ValidationError as error:
-        first = error.errors()[0]
-        option = str(first["loc"][0]).replace("_", "-")
-        raise SettingsError(f"--{option} {first['input']!r}: {first['msg']}.") from error
+    recipe = checked(Recipe, **{k: v for k, v in options.items() if v is not None})
     if recipe.epochs is not None and recipe.steps is not None:
         raise SettingsError("--epochs and --steps both set the run's length. Give one of them.")
     return recipe
@@ -114,7 +114,8 @@ def norm_groups(batch: int, processes: int) -> int:
     """Into how many equal groups, of two patches or more, a `whole_batch` is split."""
     counts = range(processes, batch // 2 + 1, processes)
     fitting = (count for count in counts if count > 1 and batch % count == 0)
-    return min(fitting, key=lambda count: abs(count - NORM_GROUPS))
+    wanted = 8 if batch >= 128 else batch // 32  # the noise of small groups slows learning
+    return min(fitting, key=lambda count: abs(count - wanted))
 
 
 def schedule_for(recipe: Recipe, patches: int, processes: int = 1) -> Schedule:
@@ -127,16 +128,20 @@ def schedule_for(recipe: Recipe, patches: int, processes: int = 1) -> Schedule:
     if momentum is None:
         # The published 0.999 forgets the start in 1,000 steps, which a short run does not have.
         momentum = _KEY_MOMENTUM if paper else min(_KEY_MOMENTUM, 1 - 1 / max(steps / 10, 100))
-    # Queries learn to tell old keys by their age and not by their tissue, so none may grow old.
-    fresh = max(batch, min(patches, batch * max(4, steps // 25)))
+    # In a short run, queries learn to tell the queue's keys by their age and not by their tissue.
+    # So the queue is kept short, and the batch's own keys are among the negatives.
+    fresh = max(batch, min(patches, batch * max(2, steps // 500)))
+    rate = _SGD_RATE_PER_QUERY * batch if paper else _ADAMW_RATE_AT_64 * math.sqrt(batch / 64)
     return Schedule(
         method=recipe.method,
+        descent="sgd" if paper else "adamw",
         patches=patches,
         batch=batch,
         steps=steps,
         warm_up_steps=0 if paper else int(_WARM_UP * steps),
-        learning_rate=recipe.learning_rate or _RATE_PER_QUERY * batch,
+        learning_rate=recipe.learning_rate or rate,
         temperature=0.07 if recipe.method == "mocov1" else 0.2,
         queue_size=recipe.queue_size or (_QUEUE if paper else min(_QUEUE, fresh)),
+        fresh_negatives=not paper,
         key_momentum=momentum,
     )

@@ -4,7 +4,6 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -27,8 +26,9 @@ from featstore.pretrain.sources import Source, failure
 from featstore.store.patients import patient_digest
 from featstore.store.records import Pretraining
 from featstore.store.space import scale_mpp
+from featstore.store.wording import duration
 
-_ENCODER_BYTES, _CHECKPOINT_BYTES = 95e6, 2 * 375e6  # the old checkpoint, and the next one
+_ENCODER_BYTES, _CHECKPOINT_BYTES = 95e6, 2 * 490e6  # the old checkpoint, and the next one
 
 
 @dataclass
@@ -106,12 +106,12 @@ class Run:
             queries += schedule.steps * schedule.batch
         patches, models = new * PATCH_BYTES, len(scales) * _ENCODER_BYTES + _CHECKPOINT_BYTES
         start = self.starts[scales[0]].name if self.starts else "random weights"
-        length = timedelta(seconds=round(queries / rate))
+        length = duration(queries / rate)
         where = f"{team.size} processes" if team.size > 1 else team.device.torch
         self.trainer.log(
             f"Pretraining {self.recipe.method} at {', '.join(scales)} on {len(slides):,} slide(s), "
             f"from {start}.\nDisk: up to {patches / 1e9:.2f} GB of patches in {self.cache_root}, "
-            f"and {models / 1e9:.1f} GB of weights.\nTime: up to about {length} (h:mm:ss) "
+            f"and {models / 1e9:.1f} GB of weights.\nTime: up to about {length} "
             f"of training, at {rate:,.0f} queries/s on {where}."
         )
         self.cache_root.mkdir(parents=True, exist_ok=True)

@@ -10,10 +10,11 @@ from featstore.extract.survey import reason_for
 from featstore.slides.discovery import SlideSource
 from featstore.slides.grid import PATCH_PX
 from featstore.slides.slide import Slide, open_slide
-from featstore.store.names import SlideNames, some, tcga_barcode
+from featstore.store.names import SlideNames, tcga_barcode
 from featstore.store.patients import patient_key
 from featstore.store.space import scale_mpp
 from featstore.store.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
+from featstore.store.wording import some
 
 
 @dataclass(frozen=True)

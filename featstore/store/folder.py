@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -178,6 +178,14 @@ def whole_file(path: Path) -> Iterator[Path]:
             f"Cannot write {path}: {error.strerror or error}. "
             "Check the disk's free space and permissions."
         ) from error
+
+
+def sole_writer(out: object, lock: Path) -> AbstractContextManager[object]:
+    """Takes the lock that guards the folder `out`, or refuses. Leaving the context frees it."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(Timeout):
+        return FileLock(lock).acquire(blocking=False)
+    raise FeatstoreError(f"Another run is writing {out}. Wait for it, or give another --out.")
 
 
 def _take_lock(path: Path, wait: bool, held: ExitStack) -> bool:

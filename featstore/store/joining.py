@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from featstore.store.names import SlideNames, some, tcga_barcode
+from featstore.store.names import SlideNames, tcga_barcode
 from featstore.store.patients import patient_key, shared_patients, told_apart
 from featstore.store.tables import Row, Table, TableError
+from featstore.store.wording import some
 
 
 @dataclass(frozen=True)

@@ -31,13 +31,6 @@ def fold(text: str) -> str:
     return " ".join(text.split()).casefold()
 
 
-def some(items: Iterable[object], most: int = 5) -> str:
-    """The first few items for a message, and how many more there are."""
-    texts = [str(item) for item in items]
-    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + more
-
-
 class Barcode(NamedTuple):
     """What a TCGA barcode tells: the patient, and the hospital (tissue source site)."""
 

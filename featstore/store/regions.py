@@ -7,9 +7,10 @@ import shapely
 from shapely.geometry import shape
 
 from featstore.errors import FeatstoreError, SettingsError
-from featstore.store.names import fold, some
+from featstore.store.names import fold
 from featstore.store.records import Outline
 from featstore.store.slide import StoredSlide
+from featstore.store.wording import some
 
 ANY = "any"
 """The region that is inside any outline, whatever its class."""

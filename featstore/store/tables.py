@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from featstore.store.names import fold, some
+from featstore.store.names import fold
 from featstore.store.sheets import SEPARATORS, Sheet, TableError, open_sheets
+from featstore.store.wording import some
 
 SLIDE_COLUMNS = ("slide", "slide_id", "filename")
 PATIENT_COLUMNS = ("patient", "patient_id", "case_id")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from featstore.store import StoredSlide
-from featstore.store.names import some
 from featstore.store.patients import is_universal, own_id, patient_key
+from featstore.store.wording import some
 from featstore_heads import novelty
 from featstore_heads.bags import mean_row
 from featstore_heads.evaluation.decision import Decision

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from featstore.store.names import SlideNames, some
+from featstore.store.names import SlideNames
 from featstore.store.tables import SLIDE_COLUMNS, read_table
+from featstore.store.wording import some
 from featstore_heads import tables
 from featstore_heads.folds import Fold, FoldError, groups_of, missing_class, require_ids, rotate
 from featstore_heads.settings import SplitBy

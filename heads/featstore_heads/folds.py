@@ -8,8 +8,8 @@ from itertools import count
 import numpy as np
 
 from featstore.errors import FeatstoreError
-from featstore.store.names import some
 from featstore.store.patients import own_id, patient_key
+from featstore.store.wording import some
 from featstore_heads.settings import Settings, SplitBy
 from featstore_heads.study import Subject
 

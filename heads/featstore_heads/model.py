@@ -10,13 +10,12 @@ from typing import Annotated, Self, TypeVar
 
 import numpy as np
 import safetensors.numpy
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, model_validator
 
 from featstore.errors import ModelError
 from featstore.store import models
 from featstore.store.documents import checksum as checksum
-from featstore.store.folder import Folder
+from featstore.store.folder import Folder, sole_writer
 from featstore.store.layout import MANIFEST
 from featstore.store.models import REFERENCE, ROSTER, Contents, ModelFiles
 from featstore.store.space import Frozen, ScaleName
@@ -138,14 +137,7 @@ class Draft:
     @contextmanager
     def open(self, job: str | None) -> Iterator[None]:
         """Keeps what an earlier run of the same `job` finished. `None` never resumes."""
-        self._work.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self._work / "lock").acquire(blocking=False)
-        except Timeout:
-            raise ModelError(
-                f"Another run is writing {self.name}. Wait for it, or give another --out."
-            ) from None
-        with lock:
+        with sole_writer(self.name, self._work / "lock"):
             self._restore()
             if job is None or self.files.read(f"{PROGRESS}/job") != job.encode():
                 self.files.delete("")

@@ -2,16 +2,11 @@
 
 import time
 
+from featstore.store.wording import duration
 from featstore_heads.settings import Log
 
 _FIRST_AFTER = 5.0
 _THEN_EVERY = 30.0
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 class Clock:

@@ -2,20 +2,15 @@
 
 import os
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
 from featstore.errors import SettingsError
 from featstore.store import StoredSlide
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from featstore.store.prefetch import read_ahead
 
 GB = 10**9
 WORKING_BYTES = 2 * GB
@@ -58,18 +53,6 @@ def widen(rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     return wide
 
 
-def read_ahead(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map(read, items)`, with the next few items read in the background."""
-    with ThreadPoolExecutor(_READERS) as pool:
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(pool.submit(read, item))
-            if len(pending) > _READERS:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
 class RowReader:
     """Keeps the slides that fit in the budget, and reads the others again whenever asked."""
 
@@ -88,7 +71,7 @@ class RowReader:
         slides = list(slides)
         held = [self.holds(slide) for slide in slides]
         missing = (slide for slide, kept in zip(slides, held, strict=True) if not kept)
-        fresh = read_ahead(lambda slide: slide.features(self.scale, np.float16), missing)
+        fresh = read_ahead(lambda slide: slide.features(self.scale, np.float16), missing, _READERS)
         for slide, kept in zip(slides, held, strict=True):
             rows = self._kept[slide.id] if kept else next(fresh)
             # Every pass visits all slides, so keeping the first to arrive beats any eviction.

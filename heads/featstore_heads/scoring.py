@@ -12,10 +12,11 @@ import numpy as np
 from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
 from featstore.store import StoredSlide
 from featstore.store.likeness import require_same_features
-from featstore.store.names import fold, some, tcga_barcode
+from featstore.store.names import fold, tcga_barcode
 from featstore.store.origins import slide_origins
 from featstore.store.patients import told_apart
 from featstore.store.regions import TISSUE, resolve_region
+from featstore.store.wording import some
 from featstore_heads import locations as location_files
 from featstore_heads import tables
 from featstore_heads.ensemble import Acquaintance, Ensemble, Scored

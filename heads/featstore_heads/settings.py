@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field
 
-from featstore.errors import SettingsError
 from featstore.store.space import Frozen
 
 PathLike = str | os.PathLike[str]
 Log = Callable[[str], None]
-Checked = TypeVar("Checked", bound=BaseModel)
 SplitBy = Literal["patient", "slide", "site"]
 
 ENSEMBLE = "ensemble"
@@ -30,16 +28,6 @@ class Settings(Frozen):
     repeats: int = Field(ge=1, le=100)
     epochs: int | None = Field(ge=1)
     seed: int = Field(ge=0)
-
-
-def checked(kind: type[Checked], **values: Any) -> Checked:
-    """Settings, or an error that names the option as the command line spells it."""
-    try:
-        return kind(**values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        option = str(first["loc"][0]).replace("_", "-")
-        raise SettingsError(f"--{option} {first['input']!r}: {first['msg']}.") from error
 
 
 def as_list(values: Any) -> list[Any]:

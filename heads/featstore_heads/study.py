@@ -10,10 +10,11 @@ import numpy as np
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.store import Store, StoredSlide
 from featstore.store.likeness import require_same_features
-from featstore.store.names import fold, some
+from featstore.store.names import fold
 from featstore.store.origins import slide_origins
 from featstore.store.patients import own_id, seen_in_pretraining
 from featstore.store.regions import TISSUE, resolve_region, rows_in_region
+from featstore.store.wording import some
 from featstore_heads.bags import Bag
 from featstore_heads.labels import Cohort, LabelSource, match_labels, match_patients, patient_key
 from featstore_heads.settings import AUTO, PathLike, as_list

@@ -12,6 +12,7 @@ import xxhash
 
 from featstore.store.documents import checksum, digest
 from featstore.store.likeness import choose_scales
+from featstore.store.options import checked
 from featstore_heads import model, novelty, tables
 from featstore_heads.crossval import CrossValidation, can_detect
 from featstore_heads.evaluation.results import Results, evaluate
@@ -23,7 +24,7 @@ from featstore_heads.outcomes import Outcome
 from featstore_heads.report import training_report
 from featstore_heads.report.cautions import training_cautions
 from featstore_heads.rows import GB, WORKING_BYTES, memory_budget
-from featstore_heads.settings import ENSEMBLE, Log, PathLike, Settings, checked, silent
+from featstore_heads.settings import ENSEMBLE, Log, PathLike, Settings, silent
 from featstore_heads.sources import Stores, open_stores
 from featstore_heads.study import Study, assemble, label_source
 from featstore_heads.trainers import choose_head

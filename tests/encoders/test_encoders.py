@@ -78,8 +78,7 @@ def test_arithmetic_is_chosen_per_scale_by_its_cosine():
     device = replace(pick_device("cpu"), fast_types=(torch.bfloat16,))
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("this CPU has no bfloat16")
-    embedder = Embedder(load_encoders(names, list(names)), device)
-    embedder.check(dict.fromkeys(names, PIXELS))
-    embedder.close()
+    with Embedder(load_encoders(names, list(names)), device) as embedder:
+        embedder.check(dict.fromkeys(names, PIXELS))
     assert [embedder.arithmetic(scale) for scale in names] == ["float32", "bfloat16"]
     assert embedder.unchecked() == CHECKED_PATCHES - 3

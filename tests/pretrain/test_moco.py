@@ -97,50 +97,58 @@ class Small(Network):
     def __init__(self):
         nn.Module.__init__(self)
         self.dtype = torch.float32
-        self.backbone = nn.Sequential(nn.Conv2d(3, 4, 3), SplitBatchNorm(4), nn.Flatten())
+        self.backbone = nn.Sequential(
+            nn.Conv2d(3, 4, 3, bias=False), SplitBatchNorm(4), nn.Flatten()
+        )
         self.head = nn.Linear(16, 128)
 
 
+@pytest.mark.parametrize("preset", ["paper", None])
 @pytest.mark.parametrize("method", ["neighbor", "mocov2", "mocov1"])
-def test_a_step_is_moco_on_eight_machines_with_shuffled_keys(method):
-    recipe = make_recipe(method=method, batch_size=16, queue_size=24, key_momentum=0.9)
-    moco = Moco(Small(), schedule_for(recipe, 40), 224, Team(CPU))
-    moco.passes = [slice(0, 6), slice(6, 16)]
+def test_a_step_is_moco_on_eight_machines_with_shuffled_keys(method, preset):
+    recipe = make_recipe(method=method, preset=preset, queue_size=140, key_momentum=0.9)
+    moco = Moco(Small(), schedule_for(recipe, 140), 224, Team(CPU))
+    moco.passes = [slice(0, 48), slice(48, 128)]
     old_keys = units(10, 128)
-    moco.queue.push(old_keys, torch.arange(30, 40))
+    moco.queue.push(old_keys, torch.arange(130, 140))
     for parameter in moco.key.parameters():
         parameter += 0.05 * torch.randn_like(parameter)
     learner, follower = copy.deepcopy(moco.query), copy.deepcopy(moco.key)
-    first, second, order = (
-        255 * torch.rand(16, 3, 4, 4),
-        255 * torch.rand(16, 3, 4, 4),
-        torch.randperm(16),
-    )
-    numbers = torch.arange(16)
-    batch = Batch(numbers, numbers[:, None], order, first.__getitem__, second[order].__getitem__)
+    first, second = 255 * torch.rand(2, 128, 3, 4, 4)
+    numbers, order = torch.arange(128), torch.randperm(128)
+    twins = [(n, (n + 64) % 128) if method == "neighbor" else (n,) for n in range(128)]
+    batch = Batch(numbers, torch.tensor(twins), order, first.__getitem__, second[order].__getitem__)
     measures = moco.step(batch, 0.1)
 
     for network in (learner, follower):
         network.split_norms(None)
     for slow, fast in zip(follower.parameters(), learner.parameters(), strict=True):
         slow.copy_(0.9 * slow + 0.1 * fast.detach())
-    keys = torch.empty(16, 128)
+    keys = torch.empty(128, 128)
     for machine in order.chunk(8):
         keys[machine] = follower(second[machine])
     keys = functional.normalize(keys)
     queries = functional.normalize(torch.cat([learner(part) for part in first.chunk(8)]))
-    pairs = [(n, n) for n in range(16)]
-    pairs += [(n, (n + 8) % 16) for n in range(16) if method == "neighbor"]
-    logits = torch.stack([torch.cat([keys[[k]], old_keys]) @ queries[q] for q, k in pairs])
-    loss = -(logits / (0.07 if method == "mocov1" else 0.2)).log_softmax(1)[:, 0].mean()
+    logits = []
+    for query, own in zip(queries, twins, strict=True):
+        others = [] if preset else [n for n in range(128) if n not in own]
+        logits += [torch.cat([keys[[k, *others]], old_keys]) @ query for k in own]
+    loss = (
+        -(torch.stack(logits) / (0.07 if method == "mocov1" else 0.2)).log_softmax(1)[:, 0].mean()
+    )
     loss.backward()
-    torch.optim.SGD(learner.parameters(), 0.1, 0.9, weight_decay=1e-4).step()
+    if preset:
+        torch.optim.SGD(learner.parameters(), 0.1, 0.9, weight_decay=1e-4).step()
+    else:
+        groups = [{"params": p, "weight_decay": 0.05 * (p.ndim > 1)} for p in learner.parameters()]
+        torch.optim.AdamW(groups, 0.1).step()
 
     assert measures[0].item() == pytest.approx(loss.item(), rel=1e-4)
-    torch.testing.assert_close(list(moco.query.parameters()), list(learner.parameters()))
+    close = {"atol": 1e-5 if preset else 2e-3, "rtol": 0}  # AdamW magnifies the smallest gradients
+    torch.testing.assert_close(list(moco.query.parameters()), list(learner.parameters()), **close)
     torch.testing.assert_close(list(moco.key.parameters()), list(follower.parameters()))
     assert all(p.grad is None and not p.requires_grad for p in moco.key.parameters())
-    torch.testing.assert_close(moco.queue.keys[(10 + numbers) % 24], keys)
+    torch.testing.assert_close(moco.queue.keys[10:138], keys)
 
 
 def test_spread_is_one_for_even_and_zero_for_equal_embeddings():

@@ -133,6 +133,17 @@ def test_crops_flips_and_turns_match_other_libraries():
     torch.testing.assert_close(one_view(angle=np.radians(40)), expected, **close)
 
 
+@pytest.mark.parametrize("shift", [(0, 0), (-61.5, 20.25), (128, -128)])
+def test_a_small_crop_is_what_scipy_samples_from_the_whole_patch(shift):
+    views = Views(*(np.array([value], float) for value in (shift, 0.7, (1, 1), (1, 1, 1))))
+    y, x = np.mgrid[:64, :64] - 31.5
+    cos, sin = np.cos(0.7), np.sin(0.7)
+    places = [sin * x + cos * y + shift[1] + 159.5, cos * x - sin * y + shift[0] + 159.5]
+    channels = picture()[0].float().numpy()
+    expected = [ndimage.map_coordinates(c, places, order=1, mode="reflect") for c in channels]
+    np.testing.assert_allclose(augment(picture(), views, 64)[0], expected, atol=0.05)
+
+
 @pytest.mark.parametrize("colours", [(1.4, 0.6, 1.2), (0.7, 1.4, 0.6)])
 def test_colour_changes_match_torchvision(colours):
     expected = reference.adjust_brightness(center_crop(picture()) / 255, colours[0])

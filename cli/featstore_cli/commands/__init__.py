@@ -3,6 +3,8 @@
 Subcommands import that function when they run, so that `--help` answers at once.
 """
 
+import atexit
+import gc
 from typing import Any
 
 import click
@@ -42,6 +44,10 @@ class _Commands(click.Group):
 @click.version_option(package_name="featstore-wsi", prog_name="featstore")
 def main() -> None:
     """Encode whole-slide images once, then experiment in seconds."""
+    # The collector would search the libraries' objects again and again while they load, and once
+    # more at the exit. That is a third of a short command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 for _command in (

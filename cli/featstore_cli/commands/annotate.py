@@ -17,7 +17,8 @@ def annotate(store: str, folder: str, as_json: bool) -> None:
     DIR holds QuPath GeoJSON, ASAP XML, Aperio XML or NDPA files, named after their slides.
     """
     import featstore.annotations
-    from featstore.store.names import fold, some
+    from featstore.store.names import fold
+    from featstore.store.wording import some
 
     done = featstore.annotations.annotate(store, folder)
     classes = defaultdict(list)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from featstore.errors import FeatstoreError, SettingsError
-from featstore_cli.commands.output import count, duration, json_option, print_json, say
+from featstore_cli.commands.output import count, json_option, print_json, say
 
 if TYPE_CHECKING:
     from featstore.extract import Summary
@@ -164,6 +164,8 @@ def _stop_on_signal() -> Iterator[threading.Event]:
 
 
 def _say_summary(summary: "Summary", store: str) -> None:
+    from featstore.store.wording import duration
+
     for path in summary.unmatched_annotations:
         say(f"{path} matches no slide, and was not used.")
     say(

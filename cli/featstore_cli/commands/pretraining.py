@@ -9,18 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from featstore_cli.commands.extraction import given, slide_options
-from featstore_cli.commands.output import count, duration, json_option, print_json, say
+from featstore_cli.commands.output import count, json_option, print_json, say
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from featstore.extract import Progress as Extraction
-    from featstore.pretrain import Progress
-    from featstore_cli.commands.progress import Bar
     from featstore_cli.workflows.compare import Comparison
-
-_BLOCKS = "▁▂▃▄▅▆▇█"
-_CURVE_WIDTH = 6
 
 _RECIPE_OPTIONS = (
     ("--epochs", int, "N", "Passes over each scale's patches.  [default: 20]"),
@@ -28,7 +20,7 @@ _RECIPE_OPTIONS = (
     ("--batch-size", int, "N", "Queries per step, over all processes.  [default: 128]"),
     ("--max-patches", int, "N", "The most patches per slide and scale.  [default: 144]"),
     ("--crop", int, "PX", "The side of the training crops; less is quicker.  [default: 224]"),
-    ("--learning-rate", float, "RATE", "The peak rate.  [default: 0.015 at batch 128]"),
+    ("--learning-rate", float, "RATE", "At its peak.  [default: 0.00035 at batch 128]"),
     ("--queue-size", int, "N", "Negatives.  [default: up to 65536, less in a short run]"),
     ("--key-momentum", float, "M", "Of the key encoder.  [default: 0.999, less in a short run]"),
     ("--seed", int, "N", "Decides the weights, batches and views.  [default: 0]"),
@@ -79,10 +71,11 @@ def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
 def pretrain(as_json: bool, **options: Any) -> None:
     """Train one encoder per scale on unlabelled slides. A rerun resumes."""
     import featstore.pretrain
-    from featstore_cli.commands.progress import progress_bar
+    from featstore.store.wording import duration
+    from featstore_cli.commands.progress import progress_bar, show_training
 
     with progress_bar() as bar:
-        listen = partial(_show_training, bar)
+        listen = partial(show_training, bar)
         result = featstore.pretrain.pretrain(**given(options), log=bar.say, progress=listen)
     if result.leader:
         if result.skipped:
@@ -112,7 +105,7 @@ def pretrain(as_json: bool, **options: Any) -> None:
 @json_option
 def compare(inputs: tuple[str, ...], out: str, stores: tuple[str, ...], as_json: bool) -> None:
     """Compare methods on identical folds: run an experiment, or take trained models."""
-    from featstore_cli.commands.progress import progress_bar
+    from featstore_cli.commands.progress import ExtractionLog, progress_bar, show_training
     from featstore_cli.workflows import compare as workflow
 
     if len(inputs) > 1 or Path(inputs[0]).is_dir():
@@ -125,41 +118,14 @@ def compare(inputs: tuple[str, ...], out: str, stores: tuple[str, ...], as_json:
                 inputs[0],
                 out,
                 log=bar.say,
-                pretraining=partial(_show_training, bar),
-                extraction=partial(_show_extraction, bar),
+                pretraining=partial(show_training, bar),
+                extraction=ExtractionLog(bar, each_slide=False),
             )
     _say_tables(result)
     if as_json:
         print_json(result.to_json())
     if result.errors:
         raise SystemExit(1)
-
-
-def _show_training(bar: "Bar", now: "Progress") -> None:
-    loss, accuracy, spread = now.history[-20:].mean(axis=0)
-    curves = [_curve(values) for values in now.history.T]
-    measures = (
-        f"loss {curves[0]} {loss:.2f}, accuracy {curves[1]} {accuracy:.0%}, "
-        f"spread {curves[2]} {spread:.2f}"
-    )
-    if now.step == now.steps:
-        bar.say(f"{now.scale}: {measures}, at {now.queries_per_second:,.0f} queries/s.")
-    else:
-        bar.show(
-            now.step / now.steps, f"{now.scale}, {duration(now.seconds_left)} left: {measures}"
-        )
-
-
-def _curve(values: "np.ndarray") -> str:
-    """The run so far, in a few characters, from its lowest mean to its highest."""
-    width = min(_CURVE_WIDTH, len(values))
-    means = values[len(values) % width :].reshape(width, -1).mean(axis=1)
-    heights = (means - means.min()) / max(means.max() - means.min(), 1e-9)
-    return "".join(_BLOCKS[round(height * (len(_BLOCKS) - 1))] for height in heights.tolist())
-
-
-def _show_extraction(bar: "Bar", now: "Extraction") -> None:
-    bar.show(now.fraction, f"embedded {now.slides_done}/{now.slides} slides")
 
 
 def _say_tables(result: "Comparison") -> None:

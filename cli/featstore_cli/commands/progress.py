@@ -11,12 +11,18 @@ from typing import TYPE_CHECKING
 import rich.console
 import rich.progress
 
-from featstore_cli.commands.output import count, duration, say
+from featstore.store.wording import duration
+from featstore_cli.commands.output import count, say
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from featstore.extract.progress import Outcome, Progress
+    from featstore.pretrain import Progress as Training
 
 _LOG_SECONDS = 15
+_BLOCKS = "▁▂▃▄▅▆▇█"
+_CURVE_WIDTH = 6
 
 
 class Bar:
@@ -88,6 +94,29 @@ class JsonLog:
     def write(event: str, **fields: object) -> None:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         say(json.dumps({"time": now, "event": event, **fields}))
+
+
+def show_training(bar: Bar, now: "Training") -> None:
+    loss, accuracy, spread = now.history[-20:].mean(axis=0)
+    curves = [_curve(values) for values in now.history.T]
+    measures = (
+        f"loss {curves[0]} {loss:.2f}, accuracy {curves[1]} {accuracy:.0%}, "
+        f"spread {curves[2]} {spread:.2f}"
+    )
+    if now.step == now.steps:
+        bar.say(f"{now.scale}: {measures}, at {now.queries_per_second:,.0f} queries/s.")
+    else:
+        bar.show(
+            now.step / now.steps, f"{now.scale}, {duration(now.seconds_left)} left: {measures}"
+        )
+
+
+def _curve(values: "np.ndarray") -> str:
+    """The run so far, in a few characters, from its lowest mean to its highest."""
+    width = min(_CURVE_WIDTH, len(values))
+    means = values[len(values) % width :].reshape(width, -1).mean(axis=1)
+    heights = (means - means.min()) / max(means.max() - means.min(), 1e-9)
+    return "".join(_BLOCKS[round(height * (len(_BLOCKS) - 1))] for height in heights.tolist())
 
 
 def _describe(outcome: "Outcome") -> str | None:

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from featstore.errors import SettingsError
-from featstore.store.names import fold, some
+from featstore.store.names import fold
 from featstore.store.tables import TableError
+from featstore.store.wording import some
 
 MAX_CLASSES = 100
 

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from featstore.errors import SettingsError
 from featstore.store.joining import Joined, agreed, join, one_spelling
-from featstore.store.names import fold, some, tcga_barcode
+from featstore.store.names import fold, tcga_barcode
 from featstore.store.patients import patient_key
 from featstore.store.tables import Table, TableError
+from featstore.store.wording import some
 from featstore_heads.labels.classes import class_key, class_names, model_classes, order_classes
 from featstore_heads.labels.cohort import Cohort, LabelledSlide
 from featstore_heads.labels.source import LabelSource, read_tables

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from featstore.store.names import some
 from featstore.store.regions import TISSUE
+from featstore.store.wording import some
 from featstore_heads.evaluation.results import Results
 from featstore_heads.settings import ENSEMBLE, Settings
 from featstore_heads.study import Study, pretraining_overlap

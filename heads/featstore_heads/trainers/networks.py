@@ -20,9 +20,8 @@ _CLEAR_GAIN = 0.002
 
 def fast_dtype() -> torch.dtype:
     """bfloat16 where the CPU multiplies it natively. Emulated, it is slower than float32."""
-    native = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    has_it = any(getattr(torch.cpu, check, bool)() for check in native)
-    return torch.bfloat16 if has_it and torch.backends.mkldnn.is_available() else torch.float32
+    native = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
 
 
 def new_layers(sizes: Mapping[str, tuple[int, int]], seed: int) -> dict[str, Tensor]:

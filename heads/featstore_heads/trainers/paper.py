@@ -18,7 +18,6 @@ MOMENTUM = 0.9
 WARM_UP_STEPS = 20
 
 _LAYERS = ("hidden1", "hidden2", "output")
-_UPDATE_ROWS = 512  # of a matrix at a time, so that its three copies meet in cache
 
 
 def learning_rate(step: int, steps: int) -> float:
@@ -32,7 +31,8 @@ class MomentumSgd:
     """The step of `torch.optim.SGD` on the cross-entropy, without autograd's copies.
 
     The weights stay float32. Each gradient is added to its momentum inside the matrix product,
-    which for the hidden layers runs in `dtype`.
+    which for the hidden layers runs in `dtype`. Every large result has a buffer of its own, since
+    memory that is taken afresh in each step costs a page fault per 4 kB.
     """
 
     def __init__(self, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
@@ -41,31 +41,50 @@ class MomentumSgd:
         self._fast = [*(weight.to(dtype) for weight in self._weights[:2]), self._weights[2]]
         self._momenta = [torch.zeros_like(weight) for weight in self._fast]
         self._bias_momenta = [torch.zeros_like(bias) for bias in self._biases]
+        width, dim = self._weights[0].shape
+        self._buffers = [torch.empty(BATCH, n, dtype=dtype) for n in (dim, *[width] * 4)]
+        self._wide = torch.empty(BATCH * max(dim, width))
 
     def step(self, rows: Tensor, labels: Tensor, rate: float) -> float:
-        """Learn from one batch, and return its loss."""
-        inputs: list[Tensor] = []
-        for weight, bias in zip(self._fast, self._biases, strict=True):
-            inputs.append((rows.relu_() if inputs else rows).to(weight.dtype))
-            rows = torch.addmm(bias.to(weight.dtype), inputs[-1], weight.T)
-        logs, truth = rows.log_softmax(dim=1), (torch.arange(len(labels)), labels)
-        slope = logs.exp()
+        """Learn from a batch of at most `BATCH` rows, and return its loss."""
+        given, first, second, first_slope, second_slope = (b[: len(rows)] for b in self._buffers)
+        hidden1, hidden2, output = self._fast
+        bias1, bias2 = (bias.to(given.dtype) for bias in self._biases[:2])
+        torch.addmm(bias1, given.copy_(self._widened(rows)), hidden1.T, out=first).relu_()
+        torch.addmm(bias2, first, hidden2.T, out=second).relu_()
+        wide = self._widened(second)
+        logs = torch.addmm(self._biases[2], wide, output.T).log_softmax(dim=1)
+        slope, truth = logs.exp(), (torch.arange(len(labels)), labels)
         slope[truth] -= 1
         slope /= len(labels)
-        for index in (2, 1, 0):
-            self._momenta[index].addmm_(slope.T, inputs[index], beta=MOMENTUM)
-            self._bias_momenta[index].mul_(MOMENTUM).add_(slope.float().sum(dim=0))
-            if index:
-                slope = (slope @ self._fast[index]).mul_(inputs[index].sign())
-                slope = slope.to(self._fast[index - 1].dtype)
-            self._update(index, rate)
+
+        self._gather(2, slope, wide)
+        torch.mm(slope.to(given.dtype), output.to(given.dtype), out=second_slope)
+        self._gather(1, second_slope.mul_(second.sign_()), first)
+        torch.mm(second_slope, hidden2, out=first_slope)
+        self._update(1, rate)  # while its weights are still in cache
+        self._gather(0, first_slope.mul_(first.sign_()), given)
+        self._update(0, rate)
+        self._update(2, rate)
         return -logs[truth].mean().item()
+
+    def _widened(self, values: Tensor) -> Tensor:
+        """As float32, until the next call."""
+        if values.dtype == torch.float32:
+            return values
+        return self._wide[: values.numel()].view(values.shape).copy_(values)
+
+    def _gather(self, index: int, slope: Tensor, inputs: Tensor) -> None:
+        """Add a layer's gradients to its momenta."""
+        self._momenta[index].addmm_(slope.T, inputs, beta=MOMENTUM)
+        self._bias_momenta[index].mul_(MOMENTUM).add_(self._widened(slope).sum(dim=0))
 
     def _update(self, index: int, rate: float) -> None:
         self._biases[index].sub_(self._bias_momenta[index], alpha=rate)
         copies = self._weights[index], self._momenta[index], self._fast[index]
-        for weight, momentum, fast in zip(*(c.split(_UPDATE_ROWS) for c in copies), strict=True):
-            weight.sub_(momentum, alpha=rate)
+        # A few rows at a time, so that a matrix's three copies meet in cache.
+        for weight, momentum, fast in zip(*(c.split(BATCH) for c in copies), strict=True):
+            weight.sub_(self._widened(momentum), alpha=rate)
             if fast.dtype != weight.dtype:
                 fast.copy_(weight)
 

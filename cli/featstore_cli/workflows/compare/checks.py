@@ -7,9 +7,9 @@ from featstore.errors import FeatstoreError, SettingsError
 from featstore.extract.inputs import gather
 from featstore.extract.settings import check_overlap
 from featstore.pretrain.sources import Source, excluded_by, open_sources
-from featstore.store.names import some
 from featstore.store.patients import patient_digest
 from featstore.store.records import Pretraining
+from featstore.store.wording import some
 from featstore_cli.workflows.compare.plan import Cohort, Plan
 from featstore_heads.labels import match_labels, match_patients
 

@@ -15,11 +15,10 @@ from featstore.encoders.weights import Encoder, load_encoders
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.extract.settings import StainChoice, choose_scales, stain_for
 from featstore.pretrain.finetune import Finetuner
-from featstore.pretrain.output import sole_writer
 from featstore.pretrain.recipe import RANDOM, Recipe, make_recipe
 from featstore.store import open_store
 from featstore.store.documents import digest
-from featstore.store.folder import Folder
+from featstore.store.folder import Folder, sole_writer
 from featstore_cli.workflows.compare.baseline import finetuned
 from featstore_cli.workflows.compare.checks import Roll, call_roll, require_unseen
 from featstore_cli.workflows.compare.models import cautions_of, held_out, merged_cautions

@@ -9,8 +9,8 @@ from typing import Any, cast
 import numpy as np
 
 from featstore.errors import FeatstoreError
-from featstore.store.names import some
 from featstore.store.space import ordered_scales
+from featstore.store.wording import some
 from featstore_heads.evaluation import metrics
 from featstore_heads.evaluation.summary import Bootstrap, Estimate, Tested
 from featstore_heads.outcomes import Outcome
