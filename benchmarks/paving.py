@@ -22,7 +22,7 @@ def samples() -> Path:
 
 
 @cache
-def _paving(seed: int) -> Image.Image:
+def paving_of(seed: int) -> Image.Image:
     files = sorted((samples() / "tiles").rglob("*.jpeg"))
     paving = Image.new("RGB", (_PICTURE * _ACROSS,) * 2)
     for place, index in enumerate(np.random.default_rng(seed).permutation(len(files))[:64]):
@@ -50,7 +50,7 @@ def paved_slide(
         for downsample in downsamples:
             width, height = (side // downsample for side in size)
             period = _PICTURE * _ACROSS * round(0.5 / mpp * 2) // 2 // downsample
-            paving = np.asarray(_paving(seed).resize((period, period), Image.Resampling.LANCZOS))
+            paving = np.asarray(paving_of(seed).resize((period, period), Image.Resampling.LANCZOS))
             file.write(
                 _tiles(paving, width, height, tissue, jpeg2000),
                 shape=(height, width, 3),

@@ -115,10 +115,6 @@ def _stem(slide: StoredSlide) -> str:
     return slide_key(slide.id) if unfit else slide.id
 
 
-def _widened(features: np.ndarray) -> np.ndarray:
-    return features.astype(np.float32)
-
-
 def _write_clam(tiles: _Tiles, h5_path: Path, pt_path: Path) -> None:
     import h5py
     import torch
@@ -148,7 +144,7 @@ def _write_trident(tiles: _Tiles, path: Path) -> None:
     side = round(scale.side_um / mpp)
     size = slide.record.geometry.size or (tiles.coords.max(axis=0) + side).tolist()
     with whole_file(path) as staged, h5py.File(staged, "w") as file:
-        file["features"], file["coords"] = _widened(tiles.features), tiles.coords
+        file["features"], file["coords"] = tiles.features.astype(np.float32), tiles.coords
         file["features"].attrs.update(name=slide.id, encoder=scale.encoder)
         file["coords"].attrs.update(
             patch_size=scale.patch_px,
@@ -196,7 +192,7 @@ def _write_anndata(tiles: _Tiles, path: Path) -> None:
         index=_texts([f"{record.id}-{row}" for row in range(count)]),
     )
     data = anndata.AnnData(
-        _widened(tiles.features),
+        tiles.features.astype(np.float32),
         obs=table,
         var=pandas.DataFrame(index=_texts([str(at) for at in range(tiles.scale.dim)])),
         obsm={"spatial": tiles.centers},

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.exchange.feature_files import (
     DATASETS,
@@ -23,6 +21,7 @@ from featstore.store import FeatureSpace, Store, scale_name, vectors
 from featstore.store.creation import ensure_store, foreign_space
 from featstore.store.joining import agreed, rows_by_slide
 from featstore.store.names import SlideNames, fold, slide_id
+from featstore.store.options import checked
 from featstore.store.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
 from featstore.store.wording import some
 
@@ -102,10 +101,7 @@ def import_features(
             first.space.require_same(source.space, names=names, advice=advice)
     target = ensure_store(store, first.space, probe={}, pretraining={})
     with ThreadPoolExecutor(_WRITERS) as pool:
-        try:
-            outcomes = list(pool.map(lambda source: _add(source, format, target), sources))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        outcomes = list(pool.map(lambda source: _add(source, format, target), sources))
     for source, outcome in zip(sources, outcomes, strict=True):
         if isinstance(outcome, str):
             getattr(result, outcome).append(source.id)
@@ -159,12 +155,7 @@ def _read_slide_table(path: PathLike, ids: list[str]) -> tuple[dict[str, float],
 def _completed(said: Statement, given: Mapping[str, Any], path: Path) -> Statement:
     """The options fill the file's gaps. They may rename its encoder, and correct its µm/px."""
     given = {name: value for name, value in given.items() if value is not None}
-    try:
-        complete = Statement.model_validate(said.model_dump() | given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        option = str(first["loc"][0]).replace("_", "-")
-        raise SettingsError(f"--{option} {first['input']!r}: {first['msg']}.") from error
+    complete = checked(Statement, **said.model_dump() | given)
     if said.coords == "um" and said.side and complete.patch_size and not said.scale:
         said = said.model_copy(update={"scale": 10 * complete.patch_size / said.side})
         complete = complete.model_copy(update={"scale": complete.scale or said.scale})

@@ -15,6 +15,7 @@ from featstore.store.likeness import choose_scales, require_same_features
 from featstore.store.names import fold
 from featstore.store.origins import origin_name, with_origins
 from featstore.store.patients import seen_in_pretraining, shared_patients
+from featstore.store.space import ScaleChoice
 from featstore.store.wording import some
 
 _WRITERS = 4  # they mostly wait for the disk to sync
@@ -48,7 +49,7 @@ def merge(
     into: PathLike,
     *,
     origins: str | Sequence[str] = (),
-    scales: str | float | Iterable[str | float] | None = None,
+    scales: ScaleChoice | None = None,
     skip_duplicates: bool = False,
     rename_clashes: bool = False,
 ) -> Merged:
@@ -79,10 +80,7 @@ def merge(
         trained = {s: record for s, record in first.header.pretraining.items() if s in chosen}
         target = ensure_store(into, first.space.at(chosen), probe, trained)
     with ThreadPoolExecutor(_WRITERS) as pool:
-        try:
-            outcomes = list(pool.map(lambda entry: _copy(entry, target), plan.to_copy))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        outcomes = list(pool.map(lambda entry: _copy(entry, target), plan.to_copy))
     for entry, reason in zip(plan.to_copy, outcomes, strict=True):
         if reason:
             result.failed[entry.record.id] = reason

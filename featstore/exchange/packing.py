@@ -25,7 +25,7 @@ from featstore.store.models import ModelFiles, open_store_or_model
 from featstore.store.origins import with_origins
 from featstore.store.patients import seen_in_pretraining
 from featstore.store.records import Header, Pack
-from featstore.store.space import Frozen
+from featstore.store.space import Frozen, ScaleChoice
 from featstore.store.writing import outline_files
 
 Entries = Iterable[tuple[str, bytes | memoryview]]
@@ -48,7 +48,7 @@ def pack(
     file: PathLike,
     *,
     slides: Names | PathLike | None = None,
-    scales: str | float | Iterable[str | float] | None = None,
+    scales: ScaleChoice | None = None,
     thumbnails: bool = False,
     pseudonymize: bool = False,
     key: PathLike | None = None,

@@ -20,13 +20,14 @@ from featstore.extract.progress import Outcome, Progress, Summary, Tally
 from featstore.extract.quantise import int8_device, quantised
 from featstore.extract.recipe import Recipe, choose_recipe
 from featstore.extract.rules import Rules
-from featstore.extract.settings import DEFAULT_ENCODER, SCALES, PathLike, ScaleChoice
+from featstore.extract.settings import DEFAULT_ENCODER, SCALES, PathLike
 from featstore.extract.watch import Arrivals, Watch
 from featstore.slides.discovery import SlideSource
 from featstore.slides.grid import stride_um
 from featstore.store import Store, StoreLike
 from featstore.store.creation import ensure_store, find_store
 from featstore.store.models import open_store_or_model
+from featstore.store.space import ScaleChoice
 
 if TYPE_CHECKING:
     from distributed import Client

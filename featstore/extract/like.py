@@ -13,13 +13,13 @@ from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError
 from featstore.extract import settings
 from featstore.extract.extractor import Extractor
 from featstore.extract.recipe import Recipe
-from featstore.extract.settings import PathLike, ScaleChoice, StainChoice
+from featstore.extract.settings import PathLike, StainChoice
 from featstore.slides.grid import PATCH_PX
 from featstore.store import Store, StoreLike
 from featstore.store.layout import encoder_file
 from featstore.store.likeness import choose_scales, probe_cosine
 from featstore.store.models import ModelFiles, open_store_or_model
-from featstore.store.space import PROBE_COSINE, Frozen
+from featstore.store.space import PROBE_COSINE, Frozen, ScaleChoice
 
 Owner = Store | ModelFiles
 

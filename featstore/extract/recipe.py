@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from featstore.encoders.resnet import INPUT_MEAN, INPUT_STD, WIDTH
 from featstore.encoders.weights import Encoder, EncoderChoice, load_encoders
 from featstore.extract import settings
-from featstore.extract.settings import PathLike, ScaleChoice, StainChoice
+from featstore.extract.settings import PathLike, StainChoice
 from featstore.slides.canvas import PIXEL_RULE
 from featstore.slides.grid import PATCH_PX
 from featstore.store import FeatureSpace
 from featstore.store.records import Pretraining
-from featstore.store.space import ScaleSpace, scale_mpp
+from featstore.store.space import ScaleChoice, ScaleSpace, scale_mpp
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,13 @@ from typing import cast
 from featstore.errors import FeatureSpaceError, SettingsError
 from featstore.stain.fit import DEFAULT_TARGET, fit_target
 from featstore.store.records import Pretraining
-from featstore.store.space import StainMethod, Stains, ordered_scales, same_target
+from featstore.store.space import ScaleChoice, StainMethod, Stains, ordered_scales, same_target
 
 DEFAULT_ENCODER = "timm/resnet50.tv_in1k"
 SCALES = ("2.5x", "5x", "10x")
 MAX_OVERLAP = 0.9
 
 PathLike = str | os.PathLike[str]
-ScaleChoice = str | float | Iterable[str | float]
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,7 @@ class StainChoice:
 
 
 def choose_scales(scales: ScaleChoice) -> list[str]:
-    if isinstance(scales, str):
-        scales = scales.replace(",", " ").split()
-    names = ordered_scales(scales if isinstance(scales, Iterable) else [scales])
+    names = ordered_scales(scales)
     if not names or not set(names) <= set(SCALES):
         raise SettingsError(
             f"Scales must be among 2.5, 5 and 10, not {', '.join(names) or 'none'}."

@@ -9,13 +9,7 @@ from pathlib import Path
 from featstore.encoders.weights import EncoderName, load_encoders
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.extract.inputs import SlidePaths, gather
-from featstore.extract.settings import (
-    SCALES,
-    PathLike,
-    ScaleChoice,
-    choose_scales,
-    stain_for,
-)
+from featstore.extract.settings import SCALES, PathLike, choose_scales, stain_for
 from featstore.pretrain.cache import stain_numbers
 from featstore.pretrain.loop import Progress, Trainer
 from featstore.pretrain.network import repeatable
@@ -25,6 +19,7 @@ from featstore.pretrain.run import PretrainResult, Run
 from featstore.pretrain.sources import excluded_by, open_sources
 from featstore.pretrain.team import join_team
 from featstore.store.documents import digest
+from featstore.store.space import ScaleChoice
 
 
 def pretrain(

@@ -13,9 +13,7 @@ import numpy as np
 from featstore.encoders.embedder import thread_pool
 from featstore.encoders.weights import Encoder
 from featstore.errors import FeatstoreError, StoreError
-from featstore.extract.settings import (
-    StainChoice,
-)
+from featstore.extract.settings import StainChoice
 from featstore.extract.survey import Survey
 from featstore.pretrain.cache import PATCH_BYTES, Entry, PatchCache, Patches, reading
 from featstore.pretrain.loop import Trainer
@@ -90,12 +88,8 @@ class Run:
         return self.trainer.network(self.starts[scale].tensors if self.starts else None)
 
     def _announce(self, scales: Sequence[str], rate: float) -> None:
-        cap, team, cache, slides = (
-            self.recipe.max_patches,
-            self.trainer.team,
-            self.cache,
-            self.distinct,
-        )
+        cap, team = self.recipe.max_patches, self.trainer.team
+        cache, slides = self.cache, self.distinct
         queries = new = 0
         for scale in scales:
             counts = [min(cap, source.most_patches(scale)) for source in slides]
@@ -122,12 +116,8 @@ class Run:
             )
 
     def _fill_cache(self, scales: Sequence[str]) -> dict[str, Patches]:
-        team, cap, cache, slides = (
-            self.trainer.team,
-            self.recipe.max_patches,
-            self.cache,
-            self.distinct,
-        )
+        cap, team = self.recipe.max_patches, self.trainer.team
+        cache, slides = self.cache, self.distinct
 
         def pick(found: Survey, scale: str) -> np.ndarray:
             return side_by_side(found.centers, round(scale_mpp(scale)), cap)

@@ -1,12 +1,18 @@
 """Whether two stores or models hold features that can be used together."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from featstore.errors import FeatureSpaceError, SettingsError
-from featstore.store.space import PROBE_COSINE, FeatureSpace, lowest_cosine, ordered_scales
+from featstore.store.space import (
+    PROBE_COSINE,
+    FeatureSpace,
+    ScaleChoice,
+    lowest_cosine,
+    ordered_scales,
+)
 
 
 class HasFeatures(Protocol):
@@ -20,16 +26,12 @@ class HasFeatures(Protocol):
     def probe(self) -> Mapping[str, np.ndarray]: ...
 
 
-def choose_scales(
-    owner: HasFeatures, scales: str | float | Iterable[str | float] | None
-) -> list[str]:
+def choose_scales(owner: HasFeatures, scales: ScaleChoice | None) -> list[str]:
     """All its scales, or those of them given as a list or as text such as `"5,10"`."""
     known = ordered_scales(owner.space.scales)
     if scales is None:
         return known
-    if isinstance(scales, str):
-        scales = scales.replace(",", " ").split()
-    chosen = ordered_scales(scales if isinstance(scales, Iterable) else [scales])
+    chosen = ordered_scales(scales)
     if not chosen or set(chosen) - set(known):
         raise SettingsError(
             f"{owner.name} has the scales {', '.join(known)}. Choose among them, "

@@ -22,6 +22,7 @@ _TARGET_TOLERANCE = 2e-3  # two machines' fits of one target image differ in the
 
 Rgb = tuple[float, float, float]
 StainMethod = Literal["vahadane", "staintools", "none"]
+ScaleChoice = str | float | Iterable[str | float]
 ScaleName = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?x$")]
 
 
@@ -47,9 +48,12 @@ def scale_mpp(name: str) -> float:
     return 10 / float(name.removesuffix("x"))
 
 
-def ordered_scales(scales: Iterable[str | float]) -> list[str]:
-    """The scales' names, once each, from the coarsest to the finest."""
-    return sorted({scale_name(scale) for scale in scales}, key=scale_mpp, reverse=True)
+def ordered_scales(scales: ScaleChoice) -> list[str]:
+    """The scales' names, once each, from the coarsest to the finest. Text may list several."""
+    if isinstance(scales, str):
+        scales = scales.replace(",", " ").split()
+    names = {scale_name(s) for s in (scales if isinstance(scales, Iterable) else [scales])}
+    return sorted(names, key=scale_mpp, reverse=True)
 
 
 class Stains(Frozen):

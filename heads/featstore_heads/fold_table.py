@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from featstore.store.names import SlideNames
+from featstore.store.sheets import as_text
 from featstore.store.tables import SLIDE_COLUMNS, read_table
 from featstore.store.wording import some
 from featstore_heads import tables
@@ -44,7 +45,7 @@ def read_folds(
         if role not in table.columns:
             raise table.no_column(roles[role], f"Give --folds-from a model's {FOLDS}.")
 
-    escaped = {tables.as_text(subject.id): subject.id for subject in subjects}
+    escaped = {as_text(subject.id): subject.id for subject in subjects}
     names = SlideNames(escaped.values())
     repeats: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
     for row in table.rows:

@@ -1,19 +1,24 @@
 """Per-location probabilities as table rows, as a picture and as GeoJSON for QuPath."""
 
 import json
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from PIL import Image
 
 from featstore.store import StoredSlide
+from featstore.store.folder import whole_file
 from featstore.store.layout import slide_key
 from featstore_heads import heatmap, tables
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE
 
 _PANEL_PX = 640
+_WRITERS = 4
 
 
 def _columns(outcome: Outcome, classes: Sequence[str]) -> tuple[int, dict[str, np.ndarray]]:
@@ -37,19 +42,42 @@ def location_rows(slide: StoredSlide, outcome: Outcome, classes: Sequence[str]) 
     ]
 
 
-def write_heatmaps(
-    folder: Path, slide: StoredSlide, outcome: Outcome, classes: Sequence[str]
-) -> None:
-    """A PNG and a GeoJSON file, named as the slide's folder is in a store."""
-    folder.mkdir(parents=True, exist_ok=True)
-    stem, shown = slide_key(slide.id), tables.shown_class(outcome.pooled[ENSEMBLE])
-    values = {name: found[:, shown] for name, found in outcome.locations.items()}
-    captions = {name: f"{name}: {found[shown]:.2f}" for name, found in outcome.pooled.items()}
-    pictures = heatmap.panels(slide, outcome.rows, values, _PANEL_PX)
-    page = heatmap.sheet(pictures, captions, f"Probability of {classes[shown]} in {slide.id}")
-    page.save(folder / f"{stem}.png", compress_level=2)
-    with tables.whole_file(folder / f"{stem}.geojson") as file:
-        file.write(json.dumps(_tiles(slide, outcome, classes), separators=(",", ":")))
+class Heatmaps:
+    """Writes a PNG and a GeoJSON file per slide, named as the slide's folder is in a store.
+
+    Compressing a PNG takes longer than scoring its slide, so other threads do that. All files are
+    there once the `with` block has ended.
+    """
+
+    def __init__(self, folder: Path, classes: Sequence[str]) -> None:
+        self._folder, self._classes = folder, classes
+        self._pool = ThreadPoolExecutor(_WRITERS)
+        self._pending: deque[Future[None]] = deque()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown()
+        for writing in self._pending:
+            writing.result()
+
+    def add(self, slide: StoredSlide, outcome: Outcome) -> None:
+        shown = tables.shown_class(outcome.pooled[ENSEMBLE])
+        values = {name: found[:, shown] for name, found in outcome.locations.items()}
+        captions = {name: f"{name}: {found[shown]:.2f}" for name, found in outcome.pooled.items()}
+        pictures = heatmap.panels(slide, outcome.rows, values, _PANEL_PX)
+        key = f"Probability of {self._classes[shown]} in {slide.id}"
+        page, tiles = heatmap.sheet(pictures, captions, key), _tiles(slide, outcome, self._classes)
+        self._pending.append(self._pool.submit(self._write, slide_key(slide.id), page, tiles))
+        if len(self._pending) > _WRITERS:
+            self._pending.popleft().result()
+
+    def _write(self, stem: str, page: Image.Image, tiles: dict[str, Any]) -> None:
+        with whole_file(self._folder / f"{stem}.png") as staged:
+            page.save(staged, "png", compress_level=1)
+        with tables.whole_file(self._folder / f"{stem}.geojson") as file:
+            file.write(json.dumps(tiles, separators=(",", ":")))
 
 
 def _tiles(slide: StoredSlide, outcome: Outcome, classes: Sequence[str]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from pydantic import BaseModel, Field, model_validator
 
 from featstore.errors import ModelError
 from featstore.store import models
-from featstore.store.documents import checksum as checksum
 from featstore.store.folder import Folder, sole_writer
 from featstore.store.layout import MANIFEST
 from featstore.store.models import REFERENCE, ROSTER, Contents, ModelFiles

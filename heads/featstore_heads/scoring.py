@@ -1,32 +1,27 @@
 """`score`: a trained model on the slides of any store of its feature space."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
-from featstore.store import StoredSlide
 from featstore.store.likeness import require_same_features
-from featstore.store.names import fold, tcga_barcode
+from featstore.store.names import tcga_barcode
 from featstore.store.origins import slide_origins
 from featstore.store.patients import told_apart
-from featstore.store.regions import TISSUE, resolve_region
-from featstore.store.wording import some
-from featstore_heads import locations as location_files
+from featstore.store.regions import TISSUE
 from featstore_heads import tables
 from featstore_heads.ensemble import Acquaintance, Ensemble, Scored
-from featstore_heads.evaluation.results import Results, evaluate
-from featstore_heads.evaluation.summary import Case
+from featstore_heads.evaluation.results import Results
+from featstore_heads.external import validate
 from featstore_heads.labels import Cohort, match_labels, match_patients
-from featstore_heads.model import Manifest, Model, ModelError
+from featstore_heads.locations import Heatmaps, location_rows
+from featstore_heads.model import Manifest, Model
 from featstore_heads.progress import Clock
-from featstore_heads.report import validation_report
-from featstore_heads.report.cautions import result_cautions
+from featstore_heads.region_rule import choose_rule, refusal
 from featstore_heads.settings import AUTO, ENSEMBLE, Log, PathLike, silent
 from featstore_heads.sources import (
     Stores,
@@ -34,7 +29,7 @@ from featstore_heads.sources import (
     open_stores,
     recorded_patients,
 )
-from featstore_heads.study import Subject, label_source, region_rows, subjects_of
+from featstore_heads.study import label_source, region_rows, subjects_of
 from featstore_heads.trainers.interface import Head
 from featstore_heads.training import TrainResult
 
@@ -117,7 +112,7 @@ def score(
     paths = _output_paths(out, locations, inputs=[labels, slide_table, *packs])
     damage: dict[str, str] = {}
     slides, empty = gather_slides(opened, damage)
-    rule = _rule(saved, slides, region)
+    rule = choose_rule(saved, slides, region)
     if min_region_fraction is None:
         min_region_fraction = manifest.settings.min_region_fraction
 
@@ -153,7 +148,7 @@ def score(
     refused = {name: why for name, why in found.items() if isinstance(why, str)}
     wanted = {name: rows for name, rows in found.items() if not isinstance(rows, str)}
     if refused:
-        message = f"{_list_refused(refused)} {_other_rules(manifest, rule)}"
+        message = refusal(refused, manifest, rule)
         if not wanted:
             raise FeatstoreError(message)
         _warn(message, log)
@@ -173,15 +168,17 @@ def score(
     clock, kept = Clock(len(wanted), "slides", log), {}
     with ExitStack() as files:
         location_table = files.enter_context(tables.whole_file(paths[1])) if locations else None
+        maps = None
+        if heatmaps:
+            maps = files.enter_context(Heatmaps(Path(heatmaps).expanduser(), manifest.classes))
         for name, positions in wanted.items():
             slide = slides[name]
             try:
                 scored = ensemble.score(slide, rule, positions, *acquaintance.of(slide))
-                if heatmaps:
-                    folder = Path(heatmaps).expanduser()
-                    location_files.write_heatmaps(folder, slide, scored.outcome, manifest.classes)
+                if maps:
+                    maps.add(slide, scored.outcome)
                 if location_table:
-                    own = location_files.location_rows(slide, scored.outcome, manifest.classes)
+                    own = location_rows(slide, scored.outcome, manifest.classes)
                     tables.append_rows(location_table, own, header=not rows)
             except DamagedStoreError as error:
                 if len(wanted.keys() - refused.keys()) == 1:
@@ -202,7 +199,7 @@ def score(
         log(cohort.summary())
         used = {name: scored.outcome.rows for name, scored in kept.items()}
         subjects = subjects_of(cohort, slides, used, origins, sites, manifest.scales)
-        validation = _validate(manifest, rule, cohort, subjects, kept, report, doubts, log)
+        validation = validate(manifest, rule, cohort, subjects, kept, report, doubts, log)
     for doubt in doubts if validation is None else ():  # otherwise they are among its cautions
         log(f"Caution: {doubt}")
     return ScoreResult(
@@ -231,36 +228,6 @@ def _output_paths(*outputs: PathLike | None, inputs: list[PathLike | None]) -> l
     return paths
 
 
-def _rule(saved: Model, slides: Mapping[str, StoredSlide], region: str | None) -> str:
-    """The model's own region rule, unless the user picks another."""
-    manifest = saved.manifest
-    if region is None or fold(region) == fold(manifest.region):
-        return manifest.region
-    if fold(region) != AUTO:
-        return resolve_region(slides.values(), region)
-    if not manifest.detector:
-        raise ModelError(
-            f"{saved.name} has no region detector for --region {AUTO}. One is trained with "
-            "`train --region NAME` on slides that have outlines and the tissue around them."
-        )
-    return AUTO
-
-
-def _list_refused(refused: Mapping[str, str]) -> str:
-    slides = some(f"{slide} ({why})" for slide, why in refused.items())
-    return f"Not scored, since they lack the region: {slides}."
-
-
-def _other_rules(manifest: Manifest, rule: str) -> str:
-    if rule in (TISSUE, AUTO):
-        return "Extract them with all their tissue, or give --region with an outlined class."
-    detect = f"--region {AUTO} to detect the region, or " if manifest.detector else ""
-    return (
-        f"The model was trained on {manifest.region!r}. Add outlines with `featstore annotate`, "
-        f"or give {detect}--region {TISSUE} to score all tissue."
-    )
-
-
 def _warn(message: str, log: Log) -> None:
     if log is silent:
         warnings.warn(message, stacklevel=3)
@@ -287,27 +254,3 @@ def _row(
     if cohort:
         row["label"] = classes[cohort.slides[name].label] if name in cohort.slides else None
     return row
-
-
-def _validate(
-    manifest: Manifest,
-    rule: str,
-    cohort: Cohort,
-    subjects: list[Subject],
-    scored: Mapping[str, Scored],
-    report: Path,
-    doubts: list[str],
-    log: Log,
-) -> Results | None:
-    """External validation, on the labelled slides whose patients training never saw."""
-    if len({subject.label for subject in subjects}) < 2:
-        log("No external validation: it needs slides of two classes that training never saw.")
-        return None
-    cases = [Case(s, scored[s.id].outcome, scored[s.id].decision) for s in subjects]
-    results = evaluate([cases], cohort, rule, cases[0].decision, manifest.settings.seed)
-    unlike = int(np.sum([scored[subject.id].distance > 1 for subject in subjects]))
-    cautions = result_cautions(results, unlike=unlike, trained_region=manifest.region)
-    results = results.model_copy(update={"cautions": doubts + cautions})
-    with tables.whole_file(report) as file:
-        file.write(validation_report(manifest, results, cases))
-    return results

@@ -13,6 +13,7 @@ import xxhash
 from featstore.store.documents import checksum, digest
 from featstore.store.likeness import choose_scales
 from featstore.store.options import checked
+from featstore.store.space import ScaleChoice
 from featstore_heads import model, novelty, tables
 from featstore_heads.crossval import CrossValidation, can_detect
 from featstore_heads.evaluation.results import Results, evaluate
@@ -79,7 +80,7 @@ def train(
     head: Any = "mlp",
     preset: str | None = None,
     epochs: int | None = None,
-    scales: str | float | Iterable[str | float] | None = None,
+    scales: ScaleChoice | None = None,
     folds: int = 5,
     repeats: int = 1,
     folds_from: PathLike | None = None,

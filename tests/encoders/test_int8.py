@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import featstore
-from featstore.encoders import int8
+from featstore.encoders import int8, resnet
 from featstore.encoders.weights import load_encoders
 from featstore.errors import FeatstoreError, FeatureSpaceError
 from featstore.extract import extract
@@ -40,9 +40,10 @@ def test_the_built_in_ranges_are_those_of_real_tissue(samples):
     assert built_in[encoder.digest] == pytest.approx(measured, rel=0.02)
 
 
-def test_pooling_bytes_equals_torchs_own():
-    x = torch.randint(0, 256, (2, 5, 12, 8), generator=torch.Generator().manual_seed(0))
-    assert torch.equal(int8._max_pool(x.byte()), torch.max_pool2d(x.float(), 3, 2, 1).byte())
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+def test_pooling_equals_torchs_own(dtype):
+    x = (60 * torch.randn(2, 5, 12, 8, generator=torch.Generator().manual_seed(0))).relu().to(dtype)
+    assert torch.equal(resnet.max_pool(x), torch.max_pool2d(x.float(), 3, 2, 1).to(dtype))
 
 
 def test_int8_is_a_feature_space_of_its_own_close_to_float(samples, tmp_path):

@@ -15,6 +15,7 @@ from featstore.encoders.resnet import Backbone
 from featstore.extract import extract, patches
 from featstore.extract.settings import choose_stain
 from featstore.extract.survey import survey
+from featstore.slides.canvas import Canvas
 from featstore.slides.slide import open_slide
 from tests import oracles, synthetic
 
@@ -34,6 +35,19 @@ def cut(path, centers=None, stain="none", device=None):
     rows = np.concatenate([step.rows for step in steps])
     pixels = {s: torch.cat([step.pixels[s] for step in steps]).permute(0, 2, 3, 1) for s in MPPS}
     return centers[rows] / slide.geometry.mpp, pixels
+
+
+def test_one_patch_reads_no_more_of_the_slide_than_it_covers(tmp_path, monkeypatch):
+    rgb, boxes = synthetic.tissue(1200, 1200), []
+    choice, read = choose_stain("none", None), Canvas.read
+    with open_slide(synthetic.write_svs(tmp_path / "s.svs", rgb, 1.0, compression="zlib")) as slide:
+        found = survey(slide, 224, choice)
+        monkeypatch.setattr(Canvas, "read", lambda c, box: boxes.append(box) or read(c, box))
+        with ThreadPoolExecutor(2) as readers:
+            cutter = patches.PatchCutter(["10x"], choice, pick_device("cpu"), readers)
+            pixels = patches.joined(cutter.cut(found, np.array([[900, 860]])))["10x"]
+    assert sum(np.prod(box.shape) for box in boxes) == 224 * 224
+    np.testing.assert_array_equal(pixels[0].permute(1, 2, 0), rgb[748:972, 788:1012])
 
 
 def stored(path, slide):

@@ -102,6 +102,13 @@ def test_scores_never_overwrite_the_labels(trained, newcomers):
         score(trained.model, newcomers.path, out=newcomers.labels, labels=newcomers.labels)
 
 
+def test_a_heatmap_that_cannot_be_written_fails_the_command(trained, newcomers, tmp_path):
+    last = newcomers.store.slide_ids[-1]
+    (tmp_path / f"maps/{last}.png").mkdir(parents=True)
+    with pytest.raises(FeatstoreError, match=rf"Cannot write .*{last}\.png"):
+        score(trained.model, newcomers.path, out=tmp_path / "s.csv", heatmaps=tmp_path / "maps")
+
+
 def test_heatmaps_put_each_probability_where_its_location_is(trained, tmp_path):
     store = cohorts.make(tmp_path, [1], name="h").store
     rows = (np.eye(DIM)[[0] * 4 + [1] * 4] * 9).astype(np.float16)

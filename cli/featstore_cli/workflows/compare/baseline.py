@@ -9,15 +9,15 @@ import safetensors.numpy
 
 from featstore.pretrain.finetune import Finetuner, Labelled
 from featstore.pretrain.sources import Source
-from featstore.store.documents import digest
+from featstore.store.documents import checksum, digest
 from featstore.store.folder import Folder
 from featstore_cli.workflows.compare.plan import TITLES
 from featstore_cli.workflows.compare.table import Entry, Scored
 from featstore_heads.evaluation.metrics import auc
 from featstore_heads.folds import Fold
-from featstore_heads.model import checksum, pack_tensors
+from featstore_heads.model import pack_tensors
 from featstore_heads.outcomes import Outcome
-from featstore_heads.study import Study
+from featstore_heads.study import Study, Subject
 from featstore_heads.trainers.interface import Prediction
 
 
@@ -32,16 +32,7 @@ def finetuned(
     log: Callable[[str], None],
 ) -> Entry:
     """`finetuners` is by scale, and `like` is another method's entry on the same `folds`."""
-    slides = [
-        Labelled(
-            sources[subject.id],
-            subject.label,
-            np.rint(subject.slide.centers[subject.rows] * subject.slide.record.geometry.mpp).astype(
-                int
-            ),
-        )
-        for subject in study.subjects
-    ]
+    slides = [Labelled(sources[s.id], s.label, _microns(s)) for s in study.subjects]
     inputs = digest(
         [[s.source.id, s.source.identity, s.label, checksum(s.centers.tobytes())] for s in slides]
     )
@@ -73,6 +64,11 @@ def finetuned(
             ]
         )
     return Entry(TITLES["finetune"], like.classes, scored)
+
+
+def _microns(subject: Subject) -> np.ndarray:
+    slide = subject.slide
+    return np.rint(slide.centers[subject.rows] * slide.record.geometry.mpp).astype(int)
 
 
 def _write(files: Folder, name: str, probabilities: Mapping[str, np.ndarray]) -> None:

@@ -17,7 +17,7 @@ from featstore.extract.settings import StainChoice, choose_scales, stain_for
 from featstore.pretrain.finetune import Finetuner
 from featstore.pretrain.recipe import RANDOM, Recipe, make_recipe
 from featstore.store import open_store
-from featstore.store.documents import digest
+from featstore.store.documents import checksum, digest
 from featstore.store.folder import Folder, sole_writer
 from featstore_cli.workflows.compare.baseline import finetuned
 from featstore_cli.workflows.compare.checks import Roll, call_roll, require_unseen
@@ -26,7 +26,6 @@ from featstore_cli.workflows.compare.pages import write_comparison
 from featstore_cli.workflows.compare.plan import TITLES, Cohort, Method, Plan, read_plan
 from featstore_cli.workflows.compare.table import Comparison, Entry, Table, tabulate
 from featstore_heads.fold_table import read_folds
-from featstore_heads.model import checksum
 from featstore_heads.settings import Log, PathLike, silent
 from featstore_heads.study import Study, assemble
 from featstore_heads.trainers import choose_head

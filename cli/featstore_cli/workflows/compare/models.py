@@ -11,6 +11,7 @@ import numpy as np
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.store import Store
 from featstore.store.patients import patient_key
+from featstore.store.sheets import as_text
 from featstore_cli.workflows.compare.pages import write_comparison
 from featstore_cli.workflows.compare.table import Comparison, Entry, Scored, Slide, tabulate
 from featstore_heads.model import Model, ModelError, weights_name
@@ -18,7 +19,7 @@ from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE, PathLike
 from featstore_heads.sources import Stores, gather_slides, open_stores
 from featstore_heads.study import region_rows
-from featstore_heads.tables import as_text, class_columns
+from featstore_heads.tables import class_columns
 from featstore_heads.trainers import BUILT_IN, choose_head
 from featstore_heads.trainers.interface import predict
 
