@@ -109,7 +109,7 @@ class Feeder:
     def _check_arithmetic(self, survey: Survey) -> None:
         if wanted := self._embedder.unchecked():
             sample = survey.centers[spread_order(survey.centers)[:wanted]]
-            if patches := joined(self._cutter.cut(survey, sample)):
+            if patches := joined(self._cutter.cut(survey, sample, rough=True)):
                 self._embedder.check(patches)
 
     def _queue(

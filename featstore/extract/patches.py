@@ -51,7 +51,7 @@ _Place = tuple[int, int, int]
 class _Step(NamedTuple):
     rows: np.ndarray
     tiles: dict[_Place, Box]
-    """The part that these rows need of each tile."""
+    """What these rows need read of each tile."""
 
 
 class PatchCutter:
@@ -75,12 +75,18 @@ class PatchCutter:
         per_patch = stain.method == "staintools"
         self._per_patch = StainToolsNormaliser(stain.target) if per_patch and stain.target else None
 
-    def cut(self, survey: Survey, centers: np.ndarray) -> Generator[Patches, None, None]:
-        """The patches around (N, 2) centres in microns, less those that touch damaged pixels."""
+    def cut(
+        self, survey: Survey, centers: np.ndarray, *, rough: bool = False
+    ) -> Generator[Patches, None, None]:
+        """The patches around (N, 2) grid centres in microns, less those that touch damaged pixels.
+
+        Tiles are read whole, since OpenSlide's blur of a coarse level depends on where a read
+        starts. `rough` reads only what the patches cover, for a sample that is not stored.
+        """
         repaint = None
         if survey.stain and self._target:
             repaint = Repainter(survey.stain, self._target, self._device.torch)
-        steps = list(self._plan(centers, survey.canvas.extent))
+        steps = list(self._plan(centers, survey.canvas.extent, rough))
         uses = Counter(key for step in steps for key in step.tiles)
         needed: dict[_Place, Box] = {}
         for key, part in (item for step in steps for item in step.tiles.items()):
@@ -111,7 +117,7 @@ class PatchCutter:
             for future in [future for future in tiles.values() if not future.cancel()]:
                 future.exception()
 
-    def _plan(self, centers: np.ndarray, extent: Box) -> Iterator[_Step]:
+    def _plan(self, centers: np.ndarray, extent: Box, rough: bool) -> Iterator[_Step]:
         columns, rows = (centers // _TILE).T
         order = np.lexsort((columns, rows, columns // _BAND))
         breaks = np.flatnonzero(np.diff(centers[order] // _TILE, axis=0).any(axis=1)) + 1
@@ -119,8 +125,9 @@ class PatchCutter:
         for group in np.split(order, breaks):
             for start in range(0, len(group), _STEP_ROWS):
                 part = group[start : start + _STEP_ROWS]
-                area = footprint(centers[part], self._reach) & whole
-                boxes = area.split(_TILE, _TILE) if area else ()
+                area = footprint(centers[part], self._reach)
+                limit = (area & whole if rough else None) or whole
+                boxes = filter(None, (cell & limit for *_, cell in area.cells(_TILE, _TILE)))
                 band = int(columns[part[0]]) // _BAND
                 yield _Step(part, {(band, b.left // _TILE, b.top // _TILE): b for b in boxes})
 

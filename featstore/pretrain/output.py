@@ -96,6 +96,11 @@ class Output:
                 f"{path} was trained on other patches: a slide that failed then can be read now, "
                 "or the reverse. Delete that file to start the scale again."
             )
+        if tensors.keys() != {*moco.state(), "history"}:
+            raise FeatstoreError(
+                f"{path} is from another release of featstore. Finish the run with that release, "
+                "or delete the file to start the scale again."
+            )
         for name, tensor in moco.state().items():
             tensor.copy_(tensors[name])
         if notes["scaler"]:

@@ -25,7 +25,7 @@ class Canvas:
         return Box(0, 0, width, height)
 
     def read(self, box: Box, level: int | None = None) -> Pixels:
-        """A box of canvas pixels. No pixel's value depends on the box that it is read in."""
+        """A box of canvas pixels. Unless OpenSlide blurs the level, none depends on the box."""
         level = self.slide.level_for(self.mpp) if level is None else level
         x, y = (self.mpp / mpp for mpp in self.slide.level_mpp(level))
         side = max(1, int(_SOURCE_BLOCK / max(x, y)))

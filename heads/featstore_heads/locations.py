@@ -57,9 +57,9 @@ class Heatmaps:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self._pool.shutdown()
-        for writing in self._pending:
+        for writing in self._pending if failure is None else ():
             writing.result()
 
     def add(self, slide: StoredSlide, outcome: Outcome) -> None:

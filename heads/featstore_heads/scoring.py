@@ -167,6 +167,7 @@ def score(
     rows: list[tables.Row] = []
     clock, kept = Clock(len(wanted), "slides", log), {}
     with ExitStack() as files:
+        score_table = files.enter_context(tables.whole_file(paths[0]))  # so it is put there last
         location_table = files.enter_context(tables.whole_file(paths[1])) if locations else None
         maps = None
         if heatmaps:
@@ -190,7 +191,7 @@ def score(
             if cohort and name in cohort.slides:
                 kept[name] = scored
             clock.advance()
-        tables.append_rows(files.enter_context(tables.whole_file(paths[0])), rows, header=True)
+        tables.append_rows(score_table, rows, header=True)
 
     validation, report = None, paths[0].with_suffix(".report.html")
     if cohort:

@@ -37,7 +37,7 @@ def cut(path, centers=None, stain="none", device=None):
     return centers[rows] / slide.geometry.mpp, pixels
 
 
-def test_one_patch_reads_no_more_of_the_slide_than_it_covers(tmp_path, monkeypatch):
+def test_a_rough_cut_reads_no_more_of_the_slide_than_it_covers(tmp_path, monkeypatch):
     rgb, boxes = synthetic.tissue(1200, 1200), []
     choice, read = choose_stain("none", None), Canvas.read
     with open_slide(synthetic.write_svs(tmp_path / "s.svs", rgb, 1.0, compression="zlib")) as slide:
@@ -45,9 +45,19 @@ def test_one_patch_reads_no_more_of_the_slide_than_it_covers(tmp_path, monkeypat
         monkeypatch.setattr(Canvas, "read", lambda c, box: boxes.append(box) or read(c, box))
         with ThreadPoolExecutor(2) as readers:
             cutter = patches.PatchCutter(["10x"], choice, pick_device("cpu"), readers)
-            pixels = patches.joined(cutter.cut(found, np.array([[900, 860]])))["10x"]
+            pixels = patches.joined(cutter.cut(found, np.array([[900, 860]]), rough=True))["10x"]
     assert sum(np.prod(box.shape) for box in boxes) == 224 * 224
     np.testing.assert_array_equal(pixels[0].permute(1, 2, 0), rgb[748:972, 788:1012])
+
+
+def test_a_patch_is_the_same_alone_and_among_others_where_openslide_blurs(tmp_path, monkeypatch):
+    rgb = synthetic.tissue(1301, 2501)
+    path = synthetic.write_svs(tmp_path / "odd.svs", rgb, 0.5, downsamples=(1, 2))
+    monkeypatch.setattr("featstore.slides.formats._aperio_tiles", lambda *_: None)
+    centers, together = cut(path)
+    for row in (3, len(centers) - 1):
+        _, alone = cut(path, (centers[[row]] / 2).round().astype(int))
+        assert all(torch.equal(alone[scale][0], together[scale][row]) for scale in MPPS)
 
 
 def stored(path, slide):

@@ -107,6 +107,7 @@ def test_a_heatmap_that_cannot_be_written_fails_the_command(trained, newcomers, 
     (tmp_path / f"maps/{last}.png").mkdir(parents=True)
     with pytest.raises(FeatstoreError, match=rf"Cannot write .*{last}\.png"):
         score(trained.model, newcomers.path, out=tmp_path / "s.csv", heatmaps=tmp_path / "maps")
+    assert not (tmp_path / "s.csv").exists()
 
 
 def test_heatmaps_put_each_probability_where_its_location_is(trained, tmp_path):

@@ -146,6 +146,8 @@ def test_a_step_is_moco_on_eight_machines_with_shuffled_keys(method, preset):
     assert measures[0].item() == pytest.approx(loss.item(), rel=1e-4)
     close = {"atol": 1e-5 if preset else 2e-3, "rtol": 0}  # AdamW magnifies the smallest gradients
     torch.testing.assert_close(list(moco.query.parameters()), list(learner.parameters()), **close)
+    for ours, theirs in zip(moco.query.parameters(), learner.parameters(), strict=True):
+        assert (ours - theirs).abs().median() < 1e-6
     torch.testing.assert_close(list(moco.key.parameters()), list(follower.parameters()))
     assert all(p.grad is None and not p.requires_grad for p in moco.key.parameters())
     torch.testing.assert_close(moco.queue.keys[10:138], keys)
