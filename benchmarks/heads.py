@@ -79,7 +79,7 @@ def linear(bench: Bench) -> None:
 
 
 def paper(bench: Bench) -> None:
-    epochs = 1 if bench.large else 6
+    epochs = 2 if bench.large else 6
     run = bench.train("--preset", "paper", "--epochs", epochs, "--scales", "10")
     rows, plain = epochs * bench.epoch_rows(), bench.baseline("loop")
     steady = plain.json()["rows_per_second"]

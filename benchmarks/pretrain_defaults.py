@@ -9,35 +9,23 @@ rerun resumes.
 import sys
 from pathlib import Path
 
-import featstore_heads
-from benchmarks.paving import samples
+from benchmarks.cohort import cohort_auc
 from benchmarks.pretrain_learning import random_start
 from benchmarks.pretrain_mosaics import mosaics
-from featstore.extract import extract
 from featstore.pretrain import pretrain
 
 BUDGET = {"scales": "10", "batch_size": 64, "crop": 64}
 
 
 def aucs(folder: Path, name: str, **options: object) -> str:
-    encoder, store, model = (folder / "defaults" / name / part for part in ("e", "s", "m"))
-    pretrain(mosaics(folder / "mosaics"), encoder, cache=folder / "patches", **BUDGET, **options)
-    extract(samples() / "cohort/slides", store, encoder=encoder, scales="10")
-    found = featstore_heads.train(
-        store,
-        labels=samples() / "cohort/labels.csv",
-        target="diagnosis",
-        positive="malignant",
-        split_by="slide",
-        head="linear",
-        out=model,
-    ).auc["10x"]
+    own, slides = folder / "defaults" / name, mosaics(folder / "mosaics")
+    pretrain(slides, own / "encoder", cache=folder / "patches", **BUDGET, **options)
+    found = cohort_auc(own, encoder=own / "encoder", scales="10")["10x"]
     return f"{found['patch']:.3f}, {found['slide']:.3f}"
 
 
 def main(folder: Path) -> None:
     runs = {
-        "paper": {"init": random_start(folder), "steps": 550, "preset": "paper"},
         "torchvision": {"init": random_start(folder), "steps": 550},
         "identity": {"init": "random", "steps": 700},
         "imagenet": {"steps": 150},
