@@ -159,7 +159,7 @@ def test_a_long_run_says_how_long_it_will_take(monkeypatch):
     clock = progress.Clock(15, "fits", said.append)
     for now[0] in (1, 6, 7):
         clock.within(now[0] / 600)
-    assert said == ["0 of 15 fits done, about 2.5 h left."]
+    assert said == ["0 of 15 fits done, about 2 h 30 min left."]
 
 
 def test_every_float16_is_widened_exactly():

@@ -18,7 +18,9 @@ def test_the_backbone_trains_with_the_head_and_the_best_epoch_is_kept(tmp_path):
     centers = np.array([[112, 112], [336, 112]])
     slides = [Labelled(source, n % 2, centers) for n, source in enumerate(sources)]
     device = pick_device("cpu")
-    start = Network([], None, device, 0, quick_start=True).backbone_tensors()
+    # Identity blocks, with gains of 1: a real start's batch norm would have fitted statistics.
+    start = Network([], None, device, 0).backbone_tensors()
+    start = {name: t * 0 if name.endswith("bn3.weight") else t for name, t in start.items()}
     recipe = FinetuneRecipe(epochs=6, batch_size=4, crop=32, learning_rate=0.05)
     stain = choose_stain("none", None)
     finetuner = Finetuner(
