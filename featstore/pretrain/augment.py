@@ -77,7 +77,9 @@ def augment(patches: Tensor, views: Views, crop: int) -> Tensor:
 def _surroundings(patches: Tensor, views: Views, crop: int) -> tuple[Tensor, Views]:
     """Only the pixels that each crop can reach, and the views as seen from there."""
     middle = patches.shape[-1] // 2
-    reach = min(middle, int(crop / 2**0.5) + 3)
+    reach = int(crop / 2**0.5) + 3
+    if reach >= middle:  # a full-sized crop, which can reach all of them
+        return patches, views
     centers = views.shifts.round().astype(int).clip(reach - middle, middle - reach)
     corners = (centers + middle - reach).tolist()
     parts = [
