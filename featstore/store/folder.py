@@ -180,12 +180,14 @@ def whole_file(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def sole_writer(out: object, lock: Path) -> AbstractContextManager[object]:
+def sole_writer(
+    out: object, lock: Path, refusal: type[FeatstoreError] = FeatstoreError
+) -> AbstractContextManager[object]:
     """Takes the lock that guards the folder `out`, or refuses. Leaving the context frees it."""
     lock.parent.mkdir(parents=True, exist_ok=True)
     with suppress(Timeout):
         return FileLock(lock).acquire(blocking=False)
-    raise FeatstoreError(f"Another run is writing {out}. Wait for it, or give another --out.")
+    raise refusal(f"Another run is writing {out}. Wait for it, or give another --out.")
 
 
 def _take_lock(path: Path, wait: bool, held: ExitStack) -> bool:

@@ -136,7 +136,7 @@ class Draft:
     @contextmanager
     def open(self, job: str | None) -> Iterator[None]:
         """Keeps what an earlier run of the same `job` finished. `None` never resumes."""
-        with sole_writer(self.name, self._work / "lock"):
+        with sole_writer(self.name, self._work / "lock", ModelError):
             self._restore()
             if job is None or self.files.read(f"{PROGRESS}/job") != job.encode():
                 self.files.delete("")

@@ -12,13 +12,12 @@ import featstore
 import featstore_heads
 from featstore.errors import (
     DamagedStoreError,
-    FeatstoreError,
     FeatureSpaceError,
     SettingsError,
     StoreError,
 )
 from featstore_cli.commands import main
-from featstore_heads import progress, rows
+from featstore_heads import ModelError, progress, rows
 from featstore_heads.trainers.linear import Linear
 from featstore_heads.trainers.mlp import Mlp
 from featstore_heads.trainers.paper import PaperMlp
@@ -149,7 +148,7 @@ def test_an_interrupted_run_resumes_only_what_is_whole_and_its_own(
 
 def test_two_runs_never_write_one_model(cohort, tmp_path):
     held = featstore_heads.model.Draft(tmp_path / "model").open(None)
-    with held, pytest.raises(FeatstoreError, match="Another run"):
+    with held, pytest.raises(ModelError, match="Another run"):
         cohort.train(tmp_path / "model")
 
 
