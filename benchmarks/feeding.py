@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.extraction import standard_slides
-from featstore.encoders.device import pick_device, tuned_process
-from featstore.extract.checkup import feeding_rate
+from featstore.encoders.device import pick_device
+from featstore.encoders.threads import tuned_process
+from featstore.extract.benchmarking import feeding_rate
 from featstore.extract.recipe import choose_recipe
 from featstore.slides.discovery import find_slides
 

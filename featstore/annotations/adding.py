@@ -9,8 +9,8 @@ from featstore.annotations.shapes import AnnotationError
 from featstore.errors import DamagedStoreError, FeatstoreError
 from featstore.store import Outline, Store, StoreLike, open_store
 from featstore.store.regions import inside
-from featstore.store.space import Frozen
-from featstore.store.wording import some
+from featstore.text import some
+from featstore.validated import Frozen
 
 
 class AnnotateResult(Frozen):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featstore.annotations.shapes import AnnotationError
-from featstore.store.names import SlideNames
-from featstore.store.wording import some
+from featstore.tables.slide_ids import SlideNames
+from featstore.text import some
 
 EXTENSIONS = (".geojson", ".json", ".xml", ".ndpa")
 

@@ -9,10 +9,9 @@ import numpy as np
 import shapely
 
 from featstore.errors import FeatstoreError
-from featstore.store.names import fold
 from featstore.store.records import Outline
 from featstore.store.regions import RESERVED_NAMES
-from featstore.store.wording import some
+from featstore.text import normalise, some
 
 MAX_VERTICES = 2_000_000
 MAX_SHAPES = 200_000
@@ -75,8 +74,8 @@ def to_outlines(shapes: Iterable[Shape], size: tuple[int, int] | None) -> list[O
     for shape, area in filled:
         if not shape.negative:
             name = _class_name(shape.name)
-            names[fold(name)] = min(name, names.get(fold(name), name))
-            layers[shape.layer][fold(name)].append(area)
+            names[normalise(name)] = min(name, names.get(normalise(name), name))
+            layers[shape.layer][normalise(name)].append(area)
     within(len(names), MAX_CLASSES, "classes")
     negatives = defaultdict(list)
     for shape, area in filled:
@@ -139,7 +138,7 @@ def _require_on_slide(filled: list[tuple[Shape, shapely.Geometry]], size: tuple[
 
 def _class_name(name: str) -> str:
     name = " ".join(name.split()) or UNCLASSIFIED
-    return f"{name} outline" if fold(name) in RESERVED_NAMES else name
+    return f"{name} outline" if normalise(name) in RESERVED_NAMES else name
 
 
 def _union(areas: list[shapely.Geometry]) -> shapely.Geometry:

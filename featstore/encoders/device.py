@@ -1,24 +1,16 @@
 """The device to encode on, and how to keep it busy."""
 
-import ctypes
-import os
-import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor, dtype
 
 from featstore.encoders.resnet import CPU_BATCH, has_onednn
+from featstore.encoders.threads import allowed_cpus, usable_cores
 from featstore.errors import FeatstoreError, SettingsError
 
 _MAX_READERS = 16  # more only wait for Python's lock; worker processes are the way on
-
-# From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 
 
 @dataclass(frozen=True)
@@ -49,15 +41,6 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     """cuBLAS, cuDNN and torch's CPU allocator raise a plain `RuntimeError`."""
     signs = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
-
-
-def usable_cores() -> int:
-    """Physical cores, within this process's affinity and OMP_NUM_THREADS."""
-    return min(torch.get_num_threads(), _allowed_cpus())
-
-
-def _allowed_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def worker_devices(name: str) -> list[str]:
@@ -94,43 +77,7 @@ def pick_device(name: str = "auto", cores: int | None = None) -> Device:
     return Device(
         gpu,
         2,
-        min(cores or _allowed_cpus(), _MAX_READERS),
+        min(cores or allowed_cpus(), _MAX_READERS),
         256 if memory > 20e9 else 64,
         fast_types,
     )
-
-
-def keep_freed_memory(most: int) -> None:
-    """From now on the process holds on to as many freed bytes."""
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed buffers for the next batch. Given back to the system, as Dask asks of its
-        # workers, each is faulted in again page by page.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, most)
-        libc.mallopt(_M_TOP_PAD, most // 16)
-        # Threads that share a pool reuse each other's buffers, rather than each keep its own.
-        libc.mallopt(_M_ARENA_MAX, max(1, _allowed_cpus() // 4))
-
-
-@contextmanager
-def tuned_process() -> Iterator[None]:
-    """Sets the process up for extraction."""
-    keep_freed_memory(128 << 20)
-    with one_thread_per_call():
-        yield
-
-
-@contextmanager
-def one_thread_per_call() -> Iterator[None]:
-    """Our threads fill the cores, so no library may start its own. And float32 is not TF32."""
-    threads, tf32 = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
-    products = torch.backends.cuda.matmul.allow_tf32
-    torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    try:
-        with threadpool_limits(1, "blas"):
-            yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = tf32, products

@@ -1,7 +1,7 @@
 """Runs each scale's encoder in the fastest arithmetic that real patches have shown to be safe."""
 
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Self
@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from featstore.encoders.device import Device, is_out_of_memory
 from featstore.encoders.int8 import Int8Backbone
 from featstore.encoders.resnet import Backbone
+from featstore.encoders.threads import thread_pool
 from featstore.encoders.weights import Encoder
 from featstore.errors import FeatureSpaceError
 from featstore.store.space import lowest_cosine
@@ -31,11 +32,6 @@ _INT8_COSINE = 0.95
 _Network = Backbone | Int8Backbone
 
 _GPU_BATCH_STEP = 32  # cuDNN plans anew for each batch size, so few sizes are used
-
-
-def thread_pool(threads: int, name: str) -> ThreadPoolExecutor:
-    """Threads whose torch calls each stay on one core."""
-    return ThreadPoolExecutor(threads, name, initializer=torch.set_num_threads, initargs=(1,))
 
 
 class Embedder:

@@ -19,6 +19,8 @@ from featstore.store import documents
 from featstore.store.records import Pretraining
 from featstore.store.space import scale_name
 
+DEFAULT_ENCODER = "timm/resnet50.tv_in1k"
+
 EncoderName = str | os.PathLike[str]
 EncoderChoice = EncoderName | Mapping[str, EncoderName]
 

@@ -7,7 +7,7 @@ from featstore.store import FeatureSpace, SlideRecord, Store
 from featstore.store.layout import LABELS, encoder_file
 from featstore.store.models import ModelFiles
 from featstore.store.space import ordered_scales
-from featstore.store.wording import some
+from featstore.text import some
 
 
 def of_store(

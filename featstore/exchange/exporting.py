@@ -10,10 +10,10 @@ import numpy as np
 
 from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
 from featstore.exchange.selection import Names, PathLike, choose_slides
+from featstore.storage.outputs import whole_file
 from featstore.store import StoredSlide, StoreLike, open_store
-from featstore.store.folder import whole_file
+from featstore.store.compatibility import choose_scales
 from featstore.store.layout import slide_key
-from featstore.store.likeness import choose_scales
 from featstore.store.regions import TISSUE, resolve_region, rows_in_region
 from featstore.store.space import ScaleSpace
 

@@ -12,7 +12,8 @@ from pydantic import PositiveFloat, PositiveInt
 from featstore.errors import FeatstoreError
 from featstore.exchange.exporting import LEVEL0_MPP
 from featstore.store.records import MAX_ROWS
-from featstore.store.space import MAX_DIM, Frozen
+from featstore.store.space import MAX_DIM
+from featstore.validated import Frozen
 
 if TYPE_CHECKING:
     import h5py

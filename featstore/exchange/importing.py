@@ -19,11 +19,11 @@ from featstore.exchange.feature_files import (
 from featstore.exchange.selection import PathLike
 from featstore.store import FeatureSpace, Store, scale_name, vectors
 from featstore.store.creation import ensure_store, foreign_space
-from featstore.store.joining import agreed, rows_by_slide
-from featstore.store.names import SlideNames, fold, slide_id
-from featstore.store.options import checked
-from featstore.store.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
-from featstore.store.wording import some
+from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
+from featstore.tables.joining import agreed, rows_by_slide
+from featstore.tables.slide_ids import SlideNames, slide_id
+from featstore.text import normalise, some
+from featstore.validated import checked
 
 _QUESTIONS = {
     "encoder": "--encoder NAME: the model that made the features",
@@ -142,9 +142,9 @@ def _read_slide_table(path: PathLike, ids: list[str]) -> tuple[dict[str, float],
         row.cells["slide"] = row.cells["slide"].removesuffix(".h5")  # as in STAMP's own tables
     mpps, patients = {}, {}
     for slide, rows in rows_by_slide(table, SlideNames(ids)).items():
-        if patient := agreed(slide, rows, "patient", fold):
+        if patient := agreed(slide, rows, "patient", normalise):
             patients[slide] = patient
-        if text := agreed(slide, rows, "mpp", fold):
+        if text := agreed(slide, rows, "mpp", normalise):
             try:
                 mpps[slide] = float(text.replace(",", "."))
             except ValueError:

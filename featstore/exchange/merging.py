@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 
 from featstore.errors import DamagedStoreError, SettingsError, StoreError
 from featstore.exchange.selection import PathLike
+from featstore.identity.origins import origin_name, with_origins
 from featstore.store import SlideRecord, Store, StoreLike, open_store
+from featstore.store.compatibility import choose_scales, require_same_features
 from featstore.store.creation import ensure_store, find_store
 from featstore.store.layout import LABELS
-from featstore.store.likeness import choose_scales, require_same_features
-from featstore.store.names import fold
-from featstore.store.origins import origin_name, with_origins
-from featstore.store.patients import seen_in_pretraining, shared_patients
 from featstore.store.space import ScaleChoice
-from featstore.store.wording import some
+from featstore.tables.patients import seen_in_pretraining, shared_patients
+from featstore.text import normalise, some
 
 _WRITERS = 4  # they mostly wait for the disk to sync
 
@@ -114,13 +113,15 @@ class _Plan:
     def add_all(self, sources: Sequence[Store], names: Sequence[str]) -> None:
         listed = [with_origins(source, source.records(self._result.failed)) for source in sources]
         known = [*(entry.record for entry in self._by_id.values()), *(r for s in listed for r in s)]
-        taken = {fold(record.origin) for record in known if record.origin}
+        taken = {normalise(record.origin) for record in known if record.origin}
         for at, (source, records) in enumerate(zip(sources, listed, strict=True)):
             # A name that an earlier run gave this source's slides is still its own.
             earlier = (self._same(record) for record in records if not record.origin)
-            own = {fold(e.record.origin or "") for e in earlier if e and e.store not in sources}
+            own = {
+                normalise(e.record.origin or "") for e in earlier if e and e.store not in sources
+            }
             name = names[at] if names else origin_name(source, taken - own)
-            taken.add(fold(name))
+            taken.add(normalise(name))
             overrule = names and len({record.origin for record in records}) == 1
             was_seen = seen_in_pretraining(source.header)
             for record in records:

@@ -16,17 +16,19 @@ from featstore.exchange.selection import (
     csv_bytes,
     read_facts,
 )
+from featstore.identity.origins import with_origins
+from featstore.storage.files import MANIFEST, METADATA
+from featstore.storage.outputs import whole_file
 from featstore.store import SlideRecord, Store, StoreLike, arrays, documents, models
+from featstore.store.compatibility import choose_scales
 from featstore.store.creation import skeleton
-from featstore.store.folder import whole_file
-from featstore.store.layout import LABELS, MANIFEST, METADATA, encoder_file, slide_key
-from featstore.store.likeness import choose_scales
+from featstore.store.layout import LABELS, encoder_file, slide_key
 from featstore.store.models import ModelFiles, open_store_or_model
-from featstore.store.origins import with_origins
-from featstore.store.patients import seen_in_pretraining
 from featstore.store.records import Header, Pack
-from featstore.store.space import Frozen, ScaleChoice
+from featstore.store.space import ScaleChoice
 from featstore.store.writing import outline_files
+from featstore.tables.patients import seen_in_pretraining
+from featstore.validated import Frozen
 
 Entries = Iterable[tuple[str, bytes | memoryview]]
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from featstore.errors import FeatstoreError
 from featstore.exchange.selection import Facts, csv_bytes
-from featstore.store.folder import whole_file
-from featstore.store.names import fold
-from featstore.store.patients import is_universal, patient_key
-from featstore.store.sheets import from_text
-from featstore.store.tables import TableError, read_table
+from featstore.storage.outputs import whole_file
+from featstore.tables.columns import TableError, read_table
+from featstore.tables.patients import is_universal, patient_key
+from featstore.tables.sheets import from_text
+from featstore.text import normalise
 
 _COLUMNS = ("slide", "slide_pseudonym", "patient", "patient_pseudonym", "origin")
 _TELLING = 4  # an id shorter than this is too like a label to be looked for in one
@@ -54,9 +54,9 @@ def _person(patient: str, origin: str | None) -> tuple[str, str]:
 def refuse_ids_in_labels(facts: Facts) -> None:
     """A column such as `file` or `report` would undo the pseudonyms."""
     for slide, cells in facts.cells.items():
-        ids = [fold(name) for name in (slide, facts.patients.get(slide, ""))]
+        ids = [normalise(name) for name in (slide, facts.patients.get(slide, ""))]
         for column, cell in zip(facts.columns, cells, strict=True):
-            if any(len(name) >= _TELLING and name in fold(cell) for name in ids):
+            if any(len(name) >= _TELLING and name in normalise(cell) for name in ids):
                 raise FeatstoreError(
                     f"Column {column!r} gives away the id of slide {slide} or of its patient "
                     f"({cell!r}). Leave it out of --columns."

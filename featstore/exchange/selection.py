@@ -10,12 +10,12 @@ from pathlib import Path
 
 from featstore.errors import SettingsError
 from featstore.store import SlideRecord, Store
-from featstore.store.joining import agreed, join, known_patients
-from featstore.store.names import SlideNames, fold
-from featstore.store.patients import own_id
-from featstore.store.sheets import as_text
-from featstore.store.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, Table, TableError, read_table
-from featstore.store.wording import some
+from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, Table, TableError, read_table
+from featstore.tables.joining import agreed, join, known_patients
+from featstore.tables.patients import own_id
+from featstore.tables.sheets import as_text
+from featstore.tables.slide_ids import SlideNames
+from featstore.text import normalise, some
 
 PathLike = str | os.PathLike[str]
 Names = str | Iterable[str]
@@ -96,7 +96,7 @@ def read_facts(
             "Check --slide-column, or link slides to patients with --slide-table."
         )
     cells = {
-        slide: [agreed(slide, rows, role, fold) or "" for role in wanted]
+        slide: [agreed(slide, rows, role, normalise) or "" for role in wanted]
         for slide, rows in joined.label_rows.items()
     }
     patients = {s: own_id(name, origins.get(s)) for s, name in joined.patients.items()}
@@ -129,6 +129,6 @@ def _label_table(
     for role, names in wanted.items():
         if role not in table.columns:
             raise table.no_column(names, "Check --columns.")
-        if table.columns[role] in ids or fold(names[0]) in ("slide", "patient"):
+        if table.columns[role] in ids or normalise(names[0]) in ("slide", "patient"):
             raise SettingsError(f"The pack has its own ids. Leave {names[0]} out of --columns.")
     return table

@@ -1,6 +1,6 @@
 """From slides to a store."""
 
-from featstore.extract.checkup import benchmark
+from featstore.extract.benchmarking import benchmark
 from featstore.extract.job import extract
 from featstore.extract.like import check_probe
 from featstore.extract.preview import preview

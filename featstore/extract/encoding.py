@@ -13,9 +13,9 @@ from featstore.encoders.device import is_out_of_memory
 from featstore.encoders.embedder import Embedder
 from featstore.encoders.resnet import WIDTH
 from featstore.errors import FeatstoreError, SlideError
-from featstore.extract.patches import PatchCutter, joined
-from featstore.extract.survey import Survey
-from featstore.slides.grid import spread_order
+from featstore.pixels.grid import spread_order
+from featstore.pixels.patches import PatchCutter, joined
+from featstore.pixels.survey import Survey
 
 
 class Stopped(Exception):

@@ -11,17 +11,18 @@ from typing import Self
 
 import numpy as np
 
-from featstore.encoders.device import Device, tuned_process
-from featstore.encoders.embedder import Embedder, thread_pool
+from featstore.encoders.device import Device
+from featstore.encoders.embedder import Embedder
+from featstore.encoders.threads import thread_pool, tuned_process
 from featstore.extract.encoding import Feeder, Rows, Stopped
-from featstore.extract.patches import PatchCutter
 from featstore.extract.probe import compute_probe
-from featstore.extract.progress import Outcome, Tally
+from featstore.extract.progress import SlideOutcome, Tally
 from featstore.extract.recipe import Recipe
 from featstore.extract.rules import Rules
-from featstore.extract.survey import Survey
 from featstore.extract.task import SlideTask
-from featstore.extract.timing import Stopwatch
+from featstore.pixels.patches import PatchCutter
+from featstore.pixels.stopwatch import Stopwatch
+from featstore.pixels.survey import Survey
 from featstore.slides.discovery import SlideSource
 from featstore.store import Store
 
@@ -75,11 +76,11 @@ class Extractor:
         """One pass, which returns the slides that other jobs hold."""
         busy = []
         open_tasks: set[SlideTask] = set()
-        begun: deque[tuple[SlideTask, Future[Survey | Outcome | None]]] = deque()
+        begun: deque[tuple[SlideTask, Future[Survey | SlideOutcome | None]]] = deque()
         written: deque[Future[None]] = deque()
         waiting = iter(sources)
 
-        def end(task: SlideTask, outcome: Outcome | None) -> None:
+        def end(task: SlideTask, outcome: SlideOutcome | None) -> None:
             task.close()
             open_tasks.discard(task)
             if outcome is None:

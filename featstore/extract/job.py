@@ -9,21 +9,21 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from featstore.encoders.device import pick_device, worker_devices
-from featstore.encoders.weights import EncoderChoice
+from featstore.encoders.weights import DEFAULT_ENCODER, EncoderChoice
 from featstore.errors import DamagedStoreError, SettingsError, StoreError
-from featstore.extract import settings
 from featstore.extract.extractor import Extractor
-from featstore.extract.inputs import SlidePaths, gather
 from featstore.extract.like import Owner, overlap_like, recipe_like
 from featstore.extract.probe import require_probe
-from featstore.extract.progress import Outcome, Progress, Summary, Tally
+from featstore.extract.progress import Progress, SlideOutcome, Summary, Tally
 from featstore.extract.quantise import int8_device, quantised
 from featstore.extract.recipe import Recipe, choose_recipe
 from featstore.extract.rules import Rules
-from featstore.extract.settings import DEFAULT_ENCODER, SCALES, PathLike
 from featstore.extract.watch import Arrivals, Watch
+from featstore.pixels import settings
+from featstore.pixels.grid import stride_um
+from featstore.pixels.inputs import SlidePaths, gather
+from featstore.pixels.settings import SCALES, PathLike
 from featstore.slides.discovery import SlideSource
-from featstore.slides.grid import stride_um
 from featstore.store import Store, StoreLike
 from featstore.store.creation import ensure_store, find_store
 from featstore.store.models import open_store_or_model
@@ -148,7 +148,7 @@ def _start(
     require_probe(store, probe, "This machine")
     if here:
         return store, extractor
-    from featstore.extract.cluster import cluster_for  # Dask is slow to load
+    from featstore.extract.distributed.cluster import cluster_for
 
     return store, held.enter_context(cluster_for(recipe, store, device, workers, scheduler, stop))
 
@@ -172,7 +172,7 @@ def _left_to_do(
         except DamagedStoreError:
             done = False
         if done:
-            tally.finish(Outcome(source.id, "skipped", finished[source.id].rows))
+            tally.finish(SlideOutcome(source.id, "skipped", finished[source.id].rows))
         else:
             left.append(source)
     return sorted(left, key=lambda source: -source.size)

@@ -10,16 +10,17 @@ import numpy as np
 from featstore.encoders.device import pick_device
 from featstore.encoders.weights import Encoder, EncoderChoice, is_hub_name, load_encoders
 from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError
-from featstore.extract import settings
 from featstore.extract.extractor import Extractor
 from featstore.extract.recipe import Recipe
-from featstore.extract.settings import PathLike, StainChoice
-from featstore.slides.grid import PATCH_PX
+from featstore.pixels import settings
+from featstore.pixels.grid import PATCH_PX
+from featstore.pixels.settings import PathLike, StainChoice
 from featstore.store import Store, StoreLike
+from featstore.store.compatibility import choose_scales, probe_cosine
 from featstore.store.layout import encoder_file
-from featstore.store.likeness import choose_scales, probe_cosine
 from featstore.store.models import ModelFiles, open_store_or_model
-from featstore.store.space import PROBE_COSINE, Frozen, ScaleChoice
+from featstore.store.space import PROBE_COSINE, ScaleChoice
+from featstore.validated import Frozen
 
 Owner = Store | ModelFiles
 

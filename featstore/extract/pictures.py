@@ -7,10 +7,10 @@ import shapely
 import torch
 from PIL import Image, ImageDraw
 
-from featstore.extract.settings import StainChoice
-from featstore.extract.survey import Survey
-from featstore.slides.grid import PATCH_PX, footprint, spread_order
-from featstore.slides.tissue import MASK_MPP
+from featstore.pixels.grid import PATCH_PX, footprint, spread_order
+from featstore.pixels.settings import StainChoice
+from featstore.pixels.survey import Survey
+from featstore.pixels.tissue import MASK_MPP
 from featstore.stain.apply import Repainter
 from featstore.store import Outline
 

@@ -8,18 +8,17 @@ from pathlib import Path
 import jinja2
 
 from featstore.annotations import read_outlines
-from featstore.encoders.device import one_thread_per_call
-from featstore.encoders.embedder import thread_pool
+from featstore.encoders.threads import one_thread_per_call, thread_pool
 from featstore.errors import FeatstoreError
-from featstore.extract import settings
-from featstore.extract.inputs import SlidePaths, gather
 from featstore.extract.pictures import colour, map_pictures, stain_pictures
-from featstore.extract.settings import PathLike, StainChoice
-from featstore.extract.survey import reason_for, survey
+from featstore.pixels import settings
+from featstore.pixels.grid import stride_um
+from featstore.pixels.inputs import SlidePaths, gather
+from featstore.pixels.settings import PathLike, StainChoice
+from featstore.pixels.survey import reason_for, survey
+from featstore.pixels.tissue import MASK_MPP
 from featstore.slides.discovery import SlideSource
-from featstore.slides.grid import stride_um
 from featstore.slides.slide import open_slide
-from featstore.slides.tissue import MASK_MPP
 from featstore.store import Geometry, Outline
 from featstore.store.layout import slide_key
 from featstore.store.regions import inside

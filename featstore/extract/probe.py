@@ -10,14 +10,14 @@ import numpy as np
 
 from featstore.encoders.embedder import Embedder
 from featstore.errors import FeatureSpaceError
-from featstore.extract.patches import PatchCutter, joined
-from featstore.extract.settings import StainChoice
-from featstore.extract.survey import survey
-from featstore.slides.grid import PATCH_PX
+from featstore.pixels.grid import PATCH_PX
+from featstore.pixels.patches import PatchCutter, joined
+from featstore.pixels.settings import StainChoice
+from featstore.pixels.survey import survey
 from featstore.slides.reader import ArrayReader
 from featstore.slides.slide import Slide
 from featstore.store import Geometry
-from featstore.store.likeness import HasFeatures, probe_cosine
+from featstore.store.compatibility import HasFeatures, probe_cosine
 from featstore.store.space import PROBE_COSINE
 
 _SLIDES = ((0.61, 1.0, 1.0), (0.83, 1.7, 0.6), (1.0, 0.6, 1.4))  # µm/px, fineness, darkness

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from featstore.extract.timing import Stopwatch, advice
+from featstore.extract.bottleneck import advice
+from featstore.pixels.stopwatch import Stopwatch
 
 Status = Literal["extracted", "skipped", "empty", "failed"]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SlideOutcome:
     """How one slide ended. `error` may also tell of unusable outlines on an extracted slide."""
 
     slide: str
@@ -33,7 +34,7 @@ class Progress:
     rate: float
     fraction: float
     seconds_left: float | None
-    finished: Outcome | None = None
+    finished: SlideOutcome | None = None
     message: str | None = None
 
 
@@ -69,7 +70,7 @@ class Tally:
     """Counts a job's work, from any thread. File sizes stand in for slides not yet surveyed."""
 
     def __init__(self, scales: int, listener: Callable[[Progress], None] | None = None) -> None:
-        self.outcomes: dict[str, Outcome] = {}
+        self.outcomes: dict[str, SlideOutcome] = {}
         self.stopwatch = Stopwatch()
         self.workers: dict[str, tuple[str, int]] = {}
         """Each worker's device and encoding threads."""
@@ -109,14 +110,14 @@ class Tally:
                 self._queued[slide] -= embeddings
             self.tell()
 
-    def finish(self, outcome: Outcome) -> None:
+    def finish(self, outcome: SlideOutcome) -> None:
         with self._lock:
             self._see(outcome.slide)
             self._queued.pop(outcome.slide, None)
             self.outcomes[outcome.slide] = outcome
             self.tell(finished=outcome)
 
-    def tell(self, message: str | None = None, finished: Outcome | None = None) -> None:
+    def tell(self, message: str | None = None, finished: SlideOutcome | None = None) -> None:
         if self._listener is None:
             return
         with self._lock:

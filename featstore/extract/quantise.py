@@ -7,14 +7,15 @@ from importlib.resources import files
 import torch
 
 from featstore.encoders.device import pick_device
-from featstore.encoders.embedder import Embedder, thread_pool
+from featstore.encoders.embedder import Embedder
 from featstore.encoders.int8 import calibrate, has_int8
+from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatstoreError, SettingsError, SlideError
-from featstore.extract.inputs import Inputs
-from featstore.extract.patches import PatchCutter, Patches, joined
 from featstore.extract.recipe import Recipe
-from featstore.extract.survey import survey
-from featstore.slides.grid import PATCH_PX, spread_order
+from featstore.pixels.grid import PATCH_PX, spread_order
+from featstore.pixels.inputs import Inputs
+from featstore.pixels.patches import PatchCutter, Patches, joined
+from featstore.pixels.survey import survey
 from featstore.slides.slide import open_slide
 from featstore.store import FeatureSpace
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from featstore.encoders.resnet import INPUT_MEAN, INPUT_STD, WIDTH
-from featstore.encoders.weights import Encoder, EncoderChoice, load_encoders
-from featstore.extract import settings
-from featstore.extract.settings import PathLike, StainChoice
-from featstore.slides.canvas import PIXEL_RULE
-from featstore.slides.grid import PATCH_PX
+from featstore.encoders.weights import DEFAULT_ENCODER, Encoder, EncoderChoice, load_encoders
+from featstore.pixels import settings
+from featstore.pixels.canvas import PIXEL_RULE
+from featstore.pixels.grid import PATCH_PX
+from featstore.pixels.settings import PathLike, StainChoice
 from featstore.store import FeatureSpace
 from featstore.store.records import Pretraining
 from featstore.store.space import ScaleChoice, ScaleSpace, scale_mpp
@@ -58,7 +58,7 @@ class Recipe:
 
 def choose_recipe(
     scales: ScaleChoice = settings.SCALES,
-    encoder: EncoderChoice = settings.DEFAULT_ENCODER,
+    encoder: EncoderChoice = DEFAULT_ENCODER,
     stain: str | None = None,
     stain_target: PathLike | None = None,
     precision: str = "auto",

@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from featstore.errors import DamagedStoreError, SlideError
+from featstore.pixels.grid import PATCH_PX
+from featstore.pixels.tissue import TISSUE_RULE
 from featstore.slides.discovery import SlideSource
-from featstore.slides.grid import PATCH_PX
-from featstore.slides.tissue import TISSUE_RULE
 from featstore.store import SlideRecord, StoredSlide
 
 ELSEWHERE = "Give this slide another id, or write to a new store."

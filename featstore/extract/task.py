@@ -10,16 +10,16 @@ from featstore.annotations import AnnotationError, read_outlines
 from featstore.annotations.adding import replace_outlines
 from featstore.errors import DamagedStoreError, FeatstoreError, SlideError, StoreError
 from featstore.extract.encoding import DeviceError, Rows, Stopped
-from featstore.extract.progress import Outcome, Status
+from featstore.extract.progress import SlideOutcome, Status
 from featstore.extract.rules import ELSEWHERE, REPAIRED, Rules, another_file
-from featstore.extract.settings import StainChoice
-from featstore.extract.survey import Survey, reason_for, survey
-from featstore.extract.timing import Stopwatch
+from featstore.pixels.grid import centers_within
+from featstore.pixels.settings import StainChoice
+from featstore.pixels.stopwatch import Stopwatch
+from featstore.pixels.survey import Survey, reason_for, survey
+from featstore.pixels.tissue import MASK_MPP, TISSUE_RULE
 from featstore.slides.discovery import SlideSource
-from featstore.slides.grid import centers_within
 from featstore.slides.reader import Box, Pixels, Reader
 from featstore.slides.slide import open_slide
-from featstore.slides.tissue import MASK_MPP, TISSUE_RULE
 from featstore.store import Geometry, Outline, SlideRecord, Store
 from featstore.store.documents import outlines_digest
 from featstore.store.records import Sampling
@@ -52,7 +52,7 @@ class SlideTask:
     def close(self) -> None:
         self._held.close()
 
-    def begin(self, stain: StainChoice) -> Survey | Outcome | None:
+    def begin(self, stain: StainChoice) -> Survey | SlideOutcome | None:
         """What to encode; or how the slide ended without that; or `None` if another job has it."""
         try:
             if (record := self._finished()) is None:
@@ -65,7 +65,7 @@ class SlideTask:
         except Exception as error:
             return self.fail(error)
 
-    def commit(self, found: Survey, rows: Rows) -> Outcome:
+    def commit(self, found: Survey, rows: Rows) -> SlideOutcome:
         try:
             features = rows.result()
             if len(found.centers) and not rows.kept.any():
@@ -101,9 +101,9 @@ class SlideTask:
             self._notes.append(f"Stain fit: {found.stain.fallback}.")
         status: Status = "extracted" if kept else "empty"
         notes = tuple(self._notes)
-        return Outcome(record.id, status, kept, self._outline_error, notes, record.arithmetic)
+        return SlideOutcome(record.id, status, kept, self._outline_error, notes, record.arithmetic)
 
-    def fail(self, error: Exception) -> Outcome:
+    def fail(self, error: Exception) -> SlideOutcome:
         if isinstance(error, StoreError | DeviceError):
             raise error  # a full disk, say: every other slide would fail too
         reason = reason_for(error)
@@ -113,7 +113,7 @@ class SlideTask:
         message = " ".join(
             filter(None, [f"{self.source.path}:", reason, detail, self._outline_error])
         )
-        return Outcome(self.source.id, "failed", error=message)
+        return SlideOutcome(self.source.id, "failed", error=message)
 
     def _finished(self) -> SlideRecord | None:
         """The slide's record, unless the slide is absent or has to be written again."""
@@ -127,7 +127,7 @@ class SlideTask:
             self._redo = REPAIRED
         return None if self._redo else self._old
 
-    def _skip(self, record: SlideRecord) -> Outcome | None:
+    def _skip(self, record: SlideRecord) -> SlideOutcome | None:
         self._read_outlines(record.geometry)
         limit = record.sampling and record.sampling.regions
         if limit and self._outlines is not None and outlines_digest(self._outlines) != limit:
@@ -143,7 +143,9 @@ class SlideTask:
                 if self._claim():
                     self._store.amend(record.id, stamp=stamp, patient=patient)
         self._keep_outlines()
-        return Outcome(record.id, "skipped", record.rows, self._outline_error, tuple(self._notes))
+        return SlideOutcome(
+            record.id, "skipped", record.rows, self._outline_error, tuple(self._notes)
+        )
 
     def _fits(self, geometry: Geometry) -> bool:
         """Whether the slide that is being replaced had this size and scale."""

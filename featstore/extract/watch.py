@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featstore.errors import FeatstoreError
-from featstore.extract.inputs import CLASH_ADVICE, Inputs
-from featstore.extract.progress import Outcome, Tally
+from featstore.extract.progress import SlideOutcome, Tally
+from featstore.pixels.inputs import CLASH_ADVICE, Inputs
 from featstore.slides.discovery import SlideSource
 
 _SAMPLES, _SAMPLE_BYTES = 32, 64
@@ -61,7 +61,7 @@ class Watch:
             if self._is_new(slide, paths):
                 self._handled[slide] = paths
                 reason = f"The id {slide} stands for more than one file: {paths}. {CLASH_ADVICE}"
-                self._tally.finish(Outcome(slide, "failed", error=reason))
+                self._tally.finish(SlideOutcome(slide, "failed", error=reason))
         now, ready, seen = time.monotonic(), [], {}
         for source in inputs.sources:
             state = _state(source)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from featstore.prefetch import read_ahead
 from featstore.pretrain.augment import Views, augment, draw_views
-from featstore.pretrain.cache import Patches
+from featstore.pretrain.cache import CachedPatches
+from featstore.pretrain.hyperparameters import Hyperparameters, Schedule
 from featstore.pretrain.moco import Batch, related_patches
-from featstore.pretrain.recipe import Recipe, Schedule
+from featstore.pretrain.processes import ProcessGroup
 from featstore.pretrain.sampling import epoch_batches, with_neighbors
-from featstore.pretrain.team import Team
-from featstore.store.prefetch import read_ahead
 
 _EPOCH, _STEP = 0, 1
 
@@ -31,10 +31,21 @@ class _Loaded(NamedTuple):
 class Batches:
     """Every process draws the whole batch, and reads its own share, so no pixels are exchanged."""
 
-    def __init__(self, patches: Patches, recipe: Recipe, schedule: Schedule, team: Team) -> None:
-        self._patches, self._recipe, self._schedule, self._team = patches, recipe, schedule, team
+    def __init__(
+        self,
+        patches: CachedPatches,
+        recipe: Hyperparameters,
+        schedule: Schedule,
+        processes: ProcessGroup,
+    ) -> None:
+        self._patches, self._recipe, self._schedule, self._team = (
+            patches,
+            recipe,
+            schedule,
+            processes,
+        )
         self._neighbors = patches.neighbors()
-        self._share = team.share(schedule.batch)
+        self._share = processes.share(schedule.batch)
         self._epoch = lru_cache(1)(self._draw_epoch)
 
     def starting_at(self, step: int) -> Iterator[Batch]:

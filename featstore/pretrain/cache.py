@@ -12,21 +12,22 @@ import torch
 import xxhash
 from filelock import FileLock
 
-from featstore.encoders.device import Device, one_thread_per_call
-from featstore.encoders.embedder import thread_pool
+from featstore.encoders.device import Device
+from featstore.encoders.threads import one_thread_per_call, thread_pool
 from featstore.errors import DamagedStoreError, FeatstoreError
-from featstore.extract.patches import PatchCutter
-from featstore.extract.settings import StainChoice
-from featstore.extract.survey import Survey, survey
+from featstore.pixels.canvas import PIXEL_RULE
+from featstore.pixels.grid import PATCH_PX
+from featstore.pixels.patches import PatchCutter
+from featstore.pixels.settings import StainChoice
+from featstore.pixels.survey import Survey, survey
+from featstore.pixels.tissue import TISSUE_RULE
 from featstore.pretrain.augment import CACHED_PX
 from featstore.pretrain.sampling import neighbors_of
 from featstore.pretrain.sources import Source
-from featstore.slides.canvas import PIXEL_RULE
-from featstore.slides.grid import PATCH_PX
-from featstore.slides.tissue import TISSUE_RULE
+from featstore.storage.folder import Folder
 from featstore.store import documents
-from featstore.store.folder import Folder
-from featstore.store.space import Frozen, scale_mpp
+from featstore.store.space import scale_mpp
+from featstore.validated import Frozen
 
 _SHAPE = (3, CACHED_PX, CACHED_PX)
 PATCH_BYTES = math.prod(_SHAPE)
@@ -40,7 +41,7 @@ class _Index(Frozen):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """One slide's patches at one scale, as raw bytes in `path`."""
 
     source: Source
@@ -48,10 +49,10 @@ class Entry:
     index: _Index
 
 
-class Patches:
+class CachedPatches:
     """The patches of several slides at one scale, numbered through all of them."""
 
-    def __init__(self, entries: Sequence[Entry], scale: str) -> None:
+    def __init__(self, entries: Sequence[CacheEntry], scale: str) -> None:
         self.entries = [entry for entry in entries if entry.index.centers]
         sizes = [len(entry.index.centers) for entry in self.entries]
         self.slides = np.repeat(np.arange(len(sizes)), sizes)
@@ -89,14 +90,14 @@ class PatchCache:
         self._files = Folder(root)
         self._stain, self._device = stain, device
 
-    def find(self, source: Source, scale: str, rule: object) -> Entry | None:
+    def find(self, source: Source, scale: str, rule: object) -> CacheEntry | None:
         """`rule` is a JSON value that stands for the way in which the centres were picked."""
         name = self._name(source, scale, rule)
         with suppress(DamagedStoreError, FileNotFoundError):
             index = documents.decode(self._files.read(f"{name}.json") or b"", _Index, name)
             path = self._files.root / f"{name}.rgb"
             if path.stat().st_size == len(index.centers) * PATCH_BYTES:
-                return Entry(source, path, index)
+                return CacheEntry(source, path, index)
         return None
 
     def fill(
@@ -106,7 +107,7 @@ class PatchCache:
         rule: object,
         pick: Callable[[Survey, str], np.ndarray],
         readers: Executor,
-    ) -> dict[str, Entry]:
+    ) -> dict[str, CacheEntry]:
         """Per scale, the patches around the centres that `pick` gives; cut unless they are here."""
         self._files.root.mkdir(parents=True, exist_ok=True)
         with FileLock(self._files.root / f"{source.fingerprint}.lock"):

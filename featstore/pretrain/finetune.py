@@ -14,21 +14,28 @@ from torch import Tensor
 from torch.nn import functional
 
 from featstore.encoders.device import Device
-from featstore.encoders.embedder import thread_pool
 from featstore.encoders.resnet import WIDTH
+from featstore.encoders.threads import thread_pool
 from featstore.encoders.weights import Encoder
 from featstore.errors import FeatstoreError
-from featstore.extract.patches import PatchCutter
-from featstore.extract.settings import StainChoice
-from featstore.extract.survey import survey
+from featstore.pixels.grid import PATCH_PX, spread_order
+from featstore.pixels.patches import PatchCutter
+from featstore.pixels.settings import StainChoice
+from featstore.pixels.survey import survey
+from featstore.prefetch import read_ahead
 from featstore.pretrain.augment import augment, center_crop, draw_views
-from featstore.pretrain.cache import Entry, PatchCache, Patches, reading, stain_numbers
+from featstore.pretrain.cache import CachedPatches, CacheEntry, PatchCache, reading, stain_numbers
+from featstore.pretrain.hyperparameters import (
+    JITTER,
+    MAX_PATCHES,
+    Options,
+    Precision,
+    cosine_decay,
+    warm_up,
+)
 from featstore.pretrain.network import Network, Optimiser, images_per_pass, repeatable
-from featstore.pretrain.recipe import JITTER, MAX_PATCHES, Options, Precision, cosine_decay, warm_up
 from featstore.pretrain.sampling import epoch_batches
 from featstore.pretrain.sources import Source
-from featstore.slides.grid import PATCH_PX, spread_order
-from featstore.store.prefetch import read_ahead
 
 Judge = Callable[[np.ndarray, np.ndarray], float]
 """Scores (N,) labels and (N, K) probabilities; higher is better."""
@@ -129,11 +136,11 @@ class Finetuner:
             )
         return found
 
-    def _patches(self, slides: Sequence[Labelled], scale: str) -> tuple[Patches, np.ndarray]:
+    def _patches(self, slides: Sequence[Labelled], scale: str) -> tuple[CachedPatches, np.ndarray]:
         """A fair sample of each slide, and each patch's label."""
         cache = PatchCache(self.cache, self.stain, self.device)
 
-        def entry(slide: Labelled) -> Entry:
+        def entry(slide: Labelled) -> CacheEntry:
             picked = slide.centers[spread_order(slide.centers)[: self.recipe.max_patches]]
             rule = picked.tolist()
             return cache.fill(slide.source, [scale], rule, lambda *_: picked, readers)[scale]
@@ -141,9 +148,9 @@ class Finetuner:
         with reading(self.device) as readers:
             entries = [entry(slide) for slide in slides]
         sizes = [len(found.index.centers) for found in entries]
-        return Patches(entries, scale), np.repeat([slide.label for slide in slides], sizes)
+        return CachedPatches(entries, scale), np.repeat([slide.label for slide in slides], sizes)
 
-    def _read(self, patches: Patches, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
+    def _read(self, patches: CachedPatches, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
         for pixels in read_ahead(lambda numbers: patches.read(numbers, self.device), batches):
             yield pixels.to(self.device.torch, non_blocking=True)
 

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from featstore.encoders.weights import EncoderName, load_encoders
 from featstore.errors import FeatstoreError, SettingsError
-from featstore.extract.inputs import SlidePaths, gather
-from featstore.extract.settings import SCALES, PathLike, choose_scales, stain_for
+from featstore.pixels.inputs import SlidePaths, gather
+from featstore.pixels.settings import SCALES, PathLike, choose_scales, stain_for
 from featstore.pretrain.cache import stain_numbers
+from featstore.pretrain.hyperparameters import RANDOM, choose_hyperparameters, whole_batch
 from featstore.pretrain.loop import Progress, Trainer
 from featstore.pretrain.network import repeatable
 from featstore.pretrain.output import Output
-from featstore.pretrain.recipe import RANDOM, make_recipe, whole_batch
+from featstore.pretrain.processes import join_processes
 from featstore.pretrain.run import PretrainResult, Run
 from featstore.pretrain.sources import excluded_by, open_sources
-from featstore.pretrain.team import join_team
 from featstore.store.documents import digest
 from featstore.store.space import ScaleChoice
 
@@ -57,7 +57,7 @@ def pretrain(
     The same call again resumes. A slide that cannot be read is listed in the result and left out.
     """
     started = time.monotonic()
-    recipe = make_recipe(
+    recipe = choose_hyperparameters(
         method=method,
         preset=preset,
         epochs=epochs,
@@ -83,9 +83,9 @@ def pretrain(
     result = PretrainResult(excluded=sorted(excluded_by(tables, sources)), errors=errors)
     sources = [source for source in sources if source.id not in result.excluded]
 
-    with join_team(device) as team, repeatable(team.device):
-        result.leader = team.leads
-        say = log if log and team.leads else _unheard
+    with join_processes(device) as processes, repeatable(processes.device):
+        result.leader = processes.leads
+        say = log if log and processes.leads else _unheard
         for error in errors.values():
             say(f"Failed: {error}")
         if tables:
@@ -95,7 +95,7 @@ def pretrain(
                 "No slide is left to train on: each one was excluded or failed. "
                 + next(iter(errors.values()), "Give slides of other patients.")
             )
-        if (batch := whole_batch(recipe.batch_size, team.size)) != recipe.batch_size:
+        if (batch := whole_batch(recipe.batch_size, processes.size)) != recipe.batch_size:
             say(f"The batch is {batch}, the next size that splits into groups of pairs.")
         recipe = recipe.model_copy(update={"batch_size": batch})
         job = recipe.model_dump() | {
@@ -103,12 +103,12 @@ def pretrain(
             "stain": stain_numbers(choice),
         }
         output = Output(Path(out).expanduser(), job, {s: e.digest for s, e in starts.items()})
-        listen = progress if progress and team.leads else _unheard
-        trainer = Trainer(recipe, team, output, checkpoint_every, say, listen)
+        listen = progress if progress and processes.leads else _unheard
+        trainer = Trainer(recipe, processes, output, checkpoint_every, say, listen)
         root = Path(cache).expanduser() if cache else output.cache
-        with output.locked() if team.leads else nullcontext():
+        with output.locked() if processes.leads else nullcontext():
             Run(trainer, sources, starts, choice, root, result).all_scales(names)
-            team.require_same("finished")  # the cache must outlast every process
+            processes.require_same("finished")  # the cache must outlast every process
     result.seconds = time.monotonic() - started
     return result
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from featstore.errors import FeatstoreError
 from featstore.pretrain.augment import center_crop
 from featstore.pretrain.batches import Batches
-from featstore.pretrain.cache import Patches
+from featstore.pretrain.cache import CachedPatches
+from featstore.pretrain.hyperparameters import Hyperparameters, Schedule, norm_groups, whole_batch
 from featstore.pretrain.moco import MEASURES, Moco, projection_widths
 from featstore.pretrain.network import Network, images_per_pass
 from featstore.pretrain.output import Output
-from featstore.pretrain.recipe import Recipe, Schedule, norm_groups, whole_batch
-from featstore.pretrain.team import Team
+from featstore.pretrain.processes import ProcessGroup
 from featstore.store.documents import digest
 
 COLLAPSED_SPREAD = 0.01
@@ -47,8 +47,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Trainer:
-    recipe: Recipe
-    team: Team
+    recipe: Hyperparameters
+    processes: ProcessGroup
     output: Output
     checkpoint_seconds: float
     log: Callable[[str], None]
@@ -59,7 +59,7 @@ class Trainer:
         return Network(
             projection_widths(recipe.method),
             start,
-            self.team.device,
+            self.processes.device,
             recipe.seed,
             precision=recipe.precision,
             quick_start=not recipe.preset,
@@ -67,12 +67,15 @@ class Trainer:
 
     def queries_per_second(self, network: Network) -> float:
         """A rough figure, from a trial on noise that leaves the network as it was."""
-        team, crop = self.team, self.recipe.crop
-        batch = whole_batch(self.recipe.batch_size, team.size)
-        group = batch // norm_groups(batch, team.size)
-        count = min(batch // team.size, max(1, images_per_pass(team.device, crop) // group) * group)
+        processes, crop = self.processes, self.recipe.crop
+        batch = whole_batch(self.recipe.batch_size, processes.size)
+        group = batch // norm_groups(batch, processes.size)
+        count = min(
+            batch // processes.size,
+            max(1, images_per_pass(processes.device, crop) // group) * group,
+        )
         noise = np.random.default_rng(0).integers(256, size=(count, 3, crop, crop), dtype=np.uint8)
-        pixels = team.device.upload(noise)
+        pixels = processes.device.upload(noise)
         network.split_norms(group)
         for _ in range(2):  # the first pass plans its convolutions
             started = time.perf_counter()
@@ -81,31 +84,33 @@ class Trainer:
             network(pixels).sum().backward()
             network.zero_grad()
             pixels.max().item()  # waits for a GPU
-        return batch * count / (batch // team.size) / (time.perf_counter() - started)
+        return batch * count / (batch // processes.size) / (time.perf_counter() - started)
 
-    def train(self, network: Network, scale: str, patches: Patches, schedule: Schedule) -> None:
-        team, output = self.team, self.output
-        moco = Moco(network, schedule, self.recipe.crop, team)
+    def train(
+        self, network: Network, scale: str, patches: CachedPatches, schedule: Schedule
+    ) -> None:
+        processes, output = self.processes, self.output
+        moco = Moco(network, schedule, self.recipe.crop, processes)
         slides = digest([[e.source.identity, e.index.centers] for e in patches.entries])
         earlier = output.restore(scale, moco, slides)
         done = first = len(earlier)
-        team.require_same([scale, slides, schedule.model_dump(), first])
+        processes.require_same([scale, slides, schedule.model_dump(), first])
         if first:
             self.log(f"{scale}: resuming at step {first:,} of {schedule.steps:,}.")
         history = np.empty((schedule.steps, len(MEASURES)), np.float32)
         history[:first] = earlier
         started = saved = time.monotonic()
         waiting: list[Tensor] = []
-        batches = Batches(patches, self.recipe, schedule, team).starting_at(first)
+        batches = Batches(patches, self.recipe, schedule, processes).starting_at(first)
         for step, batch in enumerate(batches, start=first + 1):
             waiting.append(moco.step(batch, schedule.rate(step - 1)))
             # Reading a result makes the host wait for a GPU, so that is done only now and then.
-            if team.device.is_gpu and step % _WATCHED_STEPS and step < schedule.steps:
+            if processes.device.is_gpu and step % _WATCHED_STEPS and step < schedule.steps:
                 continue
             history[done:step] = torch.stack(waiting).cpu().numpy()
             done, waiting = step, []
             if problem := collapse(history[:done], schedule.steps):
-                if team.leads:
+                if processes.leads:
                     output.write_curves(scale, history[:done])
                 raise CollapseError(
                     f"Training at {scale} collapsed by step {done:,}: {problem}. Its curves are in "
@@ -113,7 +118,7 @@ class Trainer:
                     "--learning-rate or another --init, with a new --out."
                 )
             due = time.monotonic() - saved >= self.checkpoint_seconds
-            if team.leads and due and done < schedule.steps:
+            if processes.leads and due and done < schedule.steps:
                 output.save(scale, moco, history[:done], slides)
                 output.write_curves(scale, history[:done])
                 saved = time.monotonic()
@@ -122,14 +127,14 @@ class Trainer:
             self.progress(
                 Progress(scale, done, schedule.steps, schedule.batch / pace, left, history[:done])
             )
-        if team.leads:
+        if processes.leads:
             if done:
                 output.write_curves(scale, history)
             self._calibrate(network, patches, schedule)
 
-    def _calibrate(self, network: Network, patches: Patches, schedule: Schedule) -> None:
+    def _calibrate(self, network: Network, patches: CachedPatches, schedule: Schedule) -> None:
         """Extraction sees plain 224 px patches, so batch norm gets their statistics."""
-        device = self.team.device
+        device = self.processes.device
         count = _CALIBRATION_PATCHES if device.is_gpu else _CALIBRATION_PATCHES // 8
         numbers = np.random.default_rng(self.recipe.seed).permutation(len(patches))[:count]
         parts = np.array_split(numbers, -(-len(numbers) // _CALIBRATION_BATCH))

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from featstore.encoders.resnet import WIDTH
+from featstore.pretrain.hyperparameters import WEIGHT_DECAY, Method, Schedule, norm_groups
 from featstore.pretrain.network import Network, Optimiser, images_per_pass
-from featstore.pretrain.recipe import WEIGHT_DECAY, Method, Schedule, norm_groups
+from featstore.pretrain.processes import ProcessGroup
 from featstore.pretrain.sampling import NONE
-from featstore.pretrain.team import Team
 
 KEY_WIDTH = 128
 MEASURES = ("loss", "accuracy", "spread")
@@ -92,21 +92,23 @@ class Moco:
     Otherwise a query could know its key by their group's statistics, and learn nothing of tissue.
     """
 
-    def __init__(self, network: Network, schedule: Schedule, crop: int, team: Team) -> None:
-        group = schedule.batch // norm_groups(schedule.batch, team.size)
+    def __init__(
+        self, network: Network, schedule: Schedule, crop: int, processes: ProcessGroup
+    ) -> None:
+        group = schedule.batch // norm_groups(schedule.batch, processes.size)
         network.train().split_norms(group)
         self.query = network
         self.key = copy.deepcopy(network).requires_grad_(False)
-        self.queue = Queue(schedule.queue_size, schedule.patches, team.device.torch)
+        self.queue = Queue(schedule.queue_size, schedule.patches, processes.device.torch)
         self.optimiser = Optimiser(network, schedule.descent, WEIGHT_DECAY[schedule.descent])
-        self._schedule, self._team = schedule, team
-        size = max(1, images_per_pass(team.device, crop) // group) * group
-        starts = range(0, schedule.batch // team.size, size)
+        self._schedule, self._team = schedule, processes
+        size = max(1, images_per_pass(processes.device, crop) // group) * group
+        starts = range(0, schedule.batch // processes.size, size)
         self.passes = [slice(start, start + size) for start in starts]
 
     def step(self, batch: Batch, rate: float) -> Tensor:
         """Learn from one batch. Returns its `MEASURES`, still on the device."""
-        team, count = self._team, len(batch.patches)
+        processes, count = self._team, len(batch.patches)
         with torch.no_grad():
             torch._foreach_lerp_(
                 list(self.key.parameters()),
@@ -114,12 +116,12 @@ class Moco:
                 1 - self._schedule.key_momentum,
             )
             ours = torch.cat([self.key(batch.keys(part)) for part in self.passes])
-            keys = functional.normalize(team.gather(ours))[batch.key_order.argsort()]
+            keys = functional.normalize(processes.gather(ours))[batch.key_order.argsort()]
         kinds = [keys, keys.roll(count // 2, 0)] if self._schedule.method == "neighbor" else [keys]
-        positives = torch.stack(kinds, dim=1)[team.share(count)]
+        positives = torch.stack(kinds, dim=1)[processes.share(count)]
         if self._schedule.fresh_negatives:
             self.queue.push(keys, batch.patches)
-        usable = self.queue.negatives_of(batch.related[team.share(count)])
+        usable = self.queue.negatives_of(batch.related[processes.share(count)])
 
         # No query's loss depends on another group, so each pass frees its memory before the next.
         seen = []
@@ -130,11 +132,11 @@ class Moco:
             )
             self.optimiser.backward(loss.sum() / count)
             seen.append(torch.column_stack([loss, hits, queries]).detach())
-        team.add_up([p.grad for p in self.query.parameters() if p.grad is not None])
+        processes.add_up([p.grad for p in self.query.parameters() if p.grad is not None])
         self.optimiser.step(rate)
         if not self._schedule.fresh_negatives:
             self.queue.push(keys, batch.patches)
-        rows = team.gather(torch.cat(seen))
+        rows = processes.gather(torch.cat(seen))
         return torch.cat([rows[:, :2].mean(dim=0), spread(rows[:, 2:])[None]])
 
     def state(self) -> dict[str, Tensor]:

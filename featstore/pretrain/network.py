@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models import resnet50
 
-from featstore.encoders.device import Device, keep_freed_memory
+from featstore.encoders.device import Device
 from featstore.encoders.resnet import WIDTH, tensor_shapes
+from featstore.encoders.threads import keep_freed_memory
+from featstore.pixels.grid import PATCH_PX
 from featstore.pretrain.augment import network_input
-from featstore.pretrain.recipe import SGD_MOMENTUM, Descent, Precision
-from featstore.slides.grid import PATCH_PX
+from featstore.pretrain.hyperparameters import SGD_MOMENTUM, Descent, Precision
 
 _CPU_PASS = 16  # more 224 px images than this at once are no faster, and take more memory
 

@@ -16,7 +16,8 @@ import xxhash
 from featstore.encoders.weights import encoder_bytes, load_encoders
 from featstore.errors import FeatstoreError
 from featstore.pretrain.moco import MEASURES, Moco
-from featstore.store.folder import Folder, sole_writer
+from featstore.storage.folder import Folder
+from featstore.storage.outputs import sole_writer
 from featstore.store.records import Pretraining
 
 _WORK = "unfinished"

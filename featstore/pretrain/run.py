@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from featstore.encoders.embedder import thread_pool
+from featstore.encoders.threads import thread_pool
 from featstore.encoders.weights import Encoder
 from featstore.errors import FeatstoreError, StoreError
-from featstore.extract.settings import StainChoice
-from featstore.extract.survey import Survey
-from featstore.pretrain.cache import PATCH_BYTES, Entry, PatchCache, Patches, reading
+from featstore.pixels.settings import StainChoice
+from featstore.pixels.survey import Survey
+from featstore.pretrain.cache import PATCH_BYTES, CachedPatches, CacheEntry, PatchCache, reading
+from featstore.pretrain.hyperparameters import RANDOM, Hyperparameters, schedule_for
 from featstore.pretrain.loop import Trainer
 from featstore.pretrain.network import Network
-from featstore.pretrain.recipe import RANDOM, Recipe, schedule_for
 from featstore.pretrain.sampling import NONE, side_by_side
 from featstore.pretrain.sources import Source, failure
-from featstore.store.patients import patient_digest
 from featstore.store.records import Pretraining
 from featstore.store.space import scale_mpp
-from featstore.store.wording import duration
+from featstore.tables.patients import patient_digest
+from featstore.text import duration
 
 _ENCODER_BYTES, _CHECKPOINT_BYTES = 95e6, 2 * 490e6  # the old checkpoint, and the next one
 
@@ -58,12 +58,12 @@ class Run:
     result: PretrainResult
 
     @property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> Hyperparameters:
         return self.trainer.recipe
 
     @property
     def cache(self) -> PatchCache:
-        return PatchCache(self.cache_root, self.stain, self.trainer.team.device)
+        return PatchCache(self.cache_root, self.stain, self.trainer.processes.device)
 
     @property
     def distinct(self) -> list[Source]:
@@ -88,7 +88,7 @@ class Run:
         return self.trainer.network(self.starts[scale].tensors if self.starts else None)
 
     def _announce(self, scales: Sequence[str], rate: float) -> None:
-        cap, team = self.recipe.max_patches, self.trainer.team
+        cap, processes = self.recipe.max_patches, self.trainer.processes
         cache, slides = self.cache, self.distinct
         queries = new = 0
         for scale in scales:
@@ -96,12 +96,12 @@ class Run:
             new += sum(
                 n for n, s in zip(counts, slides, strict=True) if not cache.find(s, scale, cap)
             )
-            schedule = schedule_for(self.recipe, sum(counts), team.size)
+            schedule = schedule_for(self.recipe, sum(counts), processes.size)
             queries += schedule.steps * schedule.batch
         patches, models = new * PATCH_BYTES, len(scales) * _ENCODER_BYTES + _CHECKPOINT_BYTES
         start = self.starts[scales[0]].name if self.starts else "random weights"
         length = duration(queries / rate)
-        where = f"{team.size} processes" if team.size > 1 else team.device.torch
+        where = f"{processes.size} processes" if processes.size > 1 else processes.device.torch
         self.trainer.log(
             f"Pretraining {self.recipe.method} at {', '.join(scales)} on {len(slides):,} slide(s), "
             f"from {start}.\nDisk: up to {patches / 1e9:.2f} GB of patches in {self.cache_root}, "
@@ -115,14 +115,14 @@ class Run:
                 f"{free / 1e9:.1f} GB free. Lower --max-patches, or give --cache on a larger disk."
             )
 
-    def _fill_cache(self, scales: Sequence[str]) -> dict[str, Patches]:
-        cap, team = self.recipe.max_patches, self.trainer.team
+    def _fill_cache(self, scales: Sequence[str]) -> dict[str, CachedPatches]:
+        cap, processes = self.recipe.max_patches, self.trainer.processes
         cache, slides = self.cache, self.distinct
 
         def pick(found: Survey, scale: str) -> np.ndarray:
             return side_by_side(found.centers, round(scale_mpp(scale)), cap)
 
-        def fill(source: Source) -> dict[str, Entry]:
+        def fill(source: Source) -> dict[str, CacheEntry]:
             try:
                 return cache.fill(source, scales, cap, pick, readers)
             except StoreError:
@@ -132,9 +132,12 @@ class Run:
                 return {}
 
         # Each process starts elsewhere, and so finds most slides already cut by the others.
-        turn = team.share(len(slides)).start
+        turn = processes.share(len(slides)).start
         order, filled, told = slides[turn:] + slides[:turn], {}, time.monotonic()
-        with reading(team.device) as readers, thread_pool(team.device.readers, "cut") as cutters:
+        with (
+            reading(processes.device) as readers,
+            thread_pool(processes.device.readers, "cut") as cutters,
+        ):
             for source, entries in zip(order, cutters.map(fill, order), strict=True):
                 filled[source.id] = entries
                 if not entries:
@@ -145,7 +148,9 @@ class Run:
                 if time.monotonic() - told > 15:
                     self.trainer.log(f"Cut the patches of {len(filled):,}/{len(slides):,} slides.")
                     told = time.monotonic()
-        cached = {s: Patches([filled[x.id][s] for x in slides if filled[x.id]], s) for s in scales}
+        cached = {
+            s: CachedPatches([filled[x.id][s] for x in slides if filled[x.id]], s) for s in scales
+        }
         for scale, patches in cached.items():
             if len(patches) < 2:
                 raise FeatstoreError(
@@ -154,9 +159,9 @@ class Run:
                 )
         return cached
 
-    def _train(self, network: Network, scale: str, patches: Patches) -> Pretraining:
+    def _train(self, network: Network, scale: str, patches: CachedPatches) -> Pretraining:
         trainer, start = self.trainer, self.starts.get(scale)
-        schedule = schedule_for(self.recipe, len(patches), trainer.team.size)
+        schedule = schedule_for(self.recipe, len(patches), trainer.processes.size)
         paired = (patches.neighbors() != NONE).any(axis=1).mean()
         trainer.log(
             f"{scale}: {len(patches):,} patches, {paired:.0%} with a neighbour; "
@@ -183,6 +188,6 @@ class Run:
             fingerprints=sorted(fingerprints),
             patients=sorted(patients),
         )
-        if trainer.team.leads:
+        if trainer.processes.leads:
             trainer.output.finish(network.backbone_tensors(), record)
         return record

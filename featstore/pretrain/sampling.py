@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from featstore.slides.grid import PATCH_PX, spread_order
+from featstore.pixels.grid import PATCH_PX, spread_order
 
 NONE = -1
 

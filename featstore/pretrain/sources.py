@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from featstore.extract.inputs import Inputs
-from featstore.extract.settings import PathLike
-from featstore.extract.survey import reason_for
+from featstore.pixels.grid import PATCH_PX
+from featstore.pixels.inputs import Inputs
+from featstore.pixels.settings import PathLike
+from featstore.pixels.survey import reason_for
 from featstore.slides.discovery import SlideSource
-from featstore.slides.grid import PATCH_PX
 from featstore.slides.slide import Slide, open_slide
-from featstore.store.names import SlideNames, tcga_barcode
-from featstore.store.patients import patient_key
 from featstore.store.space import scale_mpp
-from featstore.store.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
-from featstore.store.wording import some
+from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
+from featstore.tables.patients import patient_key
+from featstore.tables.slide_ids import SlideNames, tcga_barcode
+from featstore.text import some
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import xxhash
 
 from featstore.errors import FeatstoreError
-from featstore.store.names import SLIDE_EXTENSIONS, slide_id
+from featstore.tables.slide_ids import SLIDE_EXTENSIONS, slide_id
 
 UNREADABLE_SLIDES = (".vsi", ".isyntax", ".kfb", ".sdpc")
 """These are listed too, so that they fail by name and are not passed over."""

@@ -15,8 +15,7 @@ import numpy as np
 import xxhash
 
 from featstore.errors import DamagedStoreError
-from featstore.store.files import Files
-from featstore.store.layout import METADATA
+from featstore.storage.files import METADATA, Files
 from featstore.store.records import ArrayRecord
 
 MAX_CHUNK_ROWS = 1024

@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from featstore.errors import DamagedStoreError, StoreError
+from featstore.storage.files import MANIFEST, METADATA, Files
 from featstore.store import documents, limits
-from featstore.store.files import Files
-from featstore.store.layout import MANIFEST, METADATA, PENDING, key_label, slide_key
+from featstore.store.layout import PENDING, key_label, slide_key
 from featstore.store.records import Failure, Header, Pack, SlideRecord
 from featstore.store.slide import damaged
 

@@ -6,11 +6,11 @@ import numpy as np
 from pydantic import ValidationError
 
 from featstore.errors import SettingsError, StoreError
+from featstore.storage.archive import Archive
+from featstore.storage.files import METADATA, Files
+from featstore.storage.places import Location, files_at
 from featstore.store import arrays, documents
-from featstore.store.archive import Archive
-from featstore.store.files import Files
-from featstore.store.layout import GROUPS, METADATA
-from featstore.store.places import Location, files_at
+from featstore.store.layout import GROUPS
 from featstore.store.records import Header, Pretraining
 from featstore.store.space import MAX_DIM, FeatureSpace, ScaleSpace, scale_mpp, scale_name
 from featstore.store.store import Store

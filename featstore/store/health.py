@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from featstore.errors import DamagedStoreError, ModelError
 from featstore.store.models import ModelFiles, open_store_or_model
 from featstore.store.records import SlideRecord
-from featstore.store.space import FeatureSpace, Frozen
+from featstore.store.space import FeatureSpace
 from featstore.store.store import Store, StoreLike, open_store
+from featstore.validated import Frozen
 
 
 class StoreInfo(Frozen):

@@ -7,12 +7,10 @@ import xxhash
 
 from featstore.errors import SettingsError
 
-METADATA = "zarr.json"
 GROUPS = ("slides", "outlines", "failures", "claims", "probe")
 PENDING = "pending"
 OUTLINES = "outlines.json"
 LABELS = "labels.csv"
-MANIFEST = "model.json"  # what a model has where a store has its header
 
 _MAX_KEY = 200  # file systems stop at 255 bytes, and a lock adds a suffix
 

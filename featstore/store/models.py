@@ -9,13 +9,13 @@ import safetensors.numpy
 from pydantic import Field
 
 from featstore.errors import ModelError
+from featstore.storage.files import MANIFEST, Files
+from featstore.storage.places import Location, files_at
 from featstore.store.documents import checksum, digest
-from featstore.store.files import Files
-from featstore.store.layout import MANIFEST
-from featstore.store.places import Location, files_at
 from featstore.store.records import FileName
-from featstore.store.space import FeatureSpace, Frozen, ScaleName, ordered_scales
+from featstore.store.space import FeatureSpace, ScaleName, ordered_scales
 from featstore.store.store import Store, StoreLike
+from featstore.validated import Frozen
 
 FORMAT = "featstore-model"
 FORMAT_VERSION = 1

@@ -13,7 +13,8 @@ from pydantic import (
     TypeAdapter,
 )
 
-from featstore.store.space import FeatureSpace, Frozen, ScaleName, StainMethod, Stains
+from featstore.store.space import FeatureSpace, ScaleName, StainMethod, Stains
+from featstore.validated import Frozen
 
 FORMAT_VERSION = 1
 MAX_ROWS = 2**24

@@ -7,10 +7,9 @@ import shapely
 from shapely.geometry import shape
 
 from featstore.errors import FeatstoreError, SettingsError
-from featstore.store.names import fold
 from featstore.store.records import Outline
 from featstore.store.slide import StoredSlide
-from featstore.store.wording import some
+from featstore.text import normalise, some
 
 ANY = "any"
 """The region that is inside any outline, whatever its class."""
@@ -34,7 +33,7 @@ def region_names(slide: StoredSlide) -> list[str]:
 
 def resolve_region(slides: Iterable[StoredSlide], region: str | None) -> str:
     """The region's name as the slides spell it. Only slides without outlines need no choice."""
-    if region is not None and fold(region) == TISSUE:
+    if region is not None and normalise(region) == TISSUE:
         return TISSUE
     names = _distinct(name for slide in slides for name in region_names(slide))
     choices = (
@@ -50,10 +49,10 @@ def resolve_region(slides: Iterable[StoredSlide], region: str | None) -> str:
             f"No slide has outlines, so there is no region {region!r}. "
             f"Add them with `featstore annotate`, or give --region {TISSUE}."
         )
-    known = {fold(name): name for name in [*names, ANY]}
-    if fold(region) not in known:
+    known = {normalise(name): name for name in [*names, ANY]}
+    if normalise(region) not in known:
         raise RegionError(f"No slide has a region named {region!r}. {choices}")
-    return known[fold(region)]
+    return known[normalise(region)]
 
 
 def rows_in_region(slide: StoredSlide, region: str, min_fraction: float = 0.0) -> np.ndarray | None:
@@ -63,11 +62,11 @@ def rows_in_region(slide: StoredSlide, region: str, min_fraction: float = 0.0) -
     """
     if not 0 <= min_fraction <= 1:
         raise SettingsError(f"--min-region-fraction must be from 0 to 1, not {min_fraction}.")
-    key = fold(region)
+    key = normalise(region)
     if key == TISSUE:
         sampling = slide.record.sampling
         return None if sampling and sampling.regions else np.ones(len(slide), bool)
-    outlines = [outline for outline in slide.outlines if key in (ANY, fold(outline.name))]
+    outlines = [outline for outline in slide.outlines if key in (ANY, normalise(outline.name))]
     if not outlines:
         return None
     centers = slide.centers
@@ -91,7 +90,7 @@ def inside(outlines: Sequence[Outline], points: np.ndarray) -> np.ndarray:
 
 
 def _distinct(names: Iterable[str]) -> list[str]:
-    spellings = {fold(name): name for name in sorted(set(names), reverse=True)}
+    spellings = {normalise(name): name for name in sorted(set(names), reverse=True)}
     return [spellings[key] for key in sorted(spellings)]
 
 

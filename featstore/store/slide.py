@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from featstore.errors import DamagedStoreError, UnknownNameError
+from featstore.storage.files import METADATA, Files
 from featstore.store import arrays, documents
-from featstore.store.files import Files
-from featstore.store.layout import METADATA, OUTLINES, slide_key
+from featstore.store.layout import OUTLINES, slide_key
 from featstore.store.records import Outline, Outlines, SlideRecord
 from featstore.store.space import FeatureSpace, ordered_scales, scale_name
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from featstore.errors import FeatureSpaceError, SettingsError
+from featstore.validated import Frozen
 
 PROBE_COSINE = 0.9995
 """How closely one machine must reproduce another's float32 probe."""
@@ -24,12 +25,6 @@ Rgb = tuple[float, float, float]
 StainMethod = Literal["vahadane", "staintools", "none"]
 ScaleChoice = str | float | Iterable[str | float]
 ScaleName = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?x$")]
-
-
-class Frozen(BaseModel):
-    """A validated value that cannot be changed."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
 def scale_name(scale: str | float) -> str:

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from featstore.errors import StoreError, UnknownNameError
+from featstore.storage.files import METADATA
+from featstore.storage.places import files_at
 from featstore.store import arrays, limits, vectors, views, writing
 from featstore.store.catalog import Catalog
-from featstore.store.layout import METADATA, slide_key
-from featstore.store.likeness import choose_scales
-from featstore.store.places import files_at
+from featstore.store.compatibility import choose_scales
+from featstore.store.layout import slide_key
 from featstore.store.records import Outline, SlideRecord
 from featstore.store.slide import StoredSlide, damaged
 from featstore.store.space import FeatureSpace, ordered_scales

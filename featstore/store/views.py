@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from featstore.store.documents import digest
-from featstore.store.names import fold
 from featstore.store.slide import StoredSlide
+from featstore.text import normalise
 
 if TYPE_CHECKING:
     import dask.array
@@ -52,7 +52,7 @@ def location_table(slides: Sequence[StoredSlide]) -> "pandas.DataFrame":
     spellings: dict[str, str] = {}
     for slide, start in zip(slides, starts, strict=False):
         for name in region_names(slide):
-            if (column := spellings.setdefault(fold(name), f"in_{name}")) not in regions:
+            if (column := spellings.setdefault(normalise(name), f"in_{name}")) not in regions:
                 regions[column] = np.zeros(len(owner), bool), np.ones(len(owner), bool)
             inside, unknown = (part[start : start + len(slide)] for part in regions[column])
             inside[:], unknown[:] = rows_in_region(slide, name), False

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from featstore.errors import StoreError
+from featstore.storage.files import METADATA, Files
 from featstore.store import documents
-from featstore.store.files import Files
-from featstore.store.layout import METADATA, OUTLINES, PENDING, slide_key
+from featstore.store.layout import OUTLINES, PENDING, slide_key
 from featstore.store.records import Failure, Outline, Outlines, SlideRecord
 
 

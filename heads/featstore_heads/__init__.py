@@ -1,10 +1,10 @@
 """Classifier heads that train from stores on a CPU. docs/training.md is the guide."""
 
-from featstore_heads.bags import Bags
-from featstore_heads.model import ModelError
-from featstore_heads.scoring import ScoreResult, score
+from featstore.errors import ModelError
+from featstore_heads.data.bags import Bags
+from featstore_heads.scoring.job import ScoreResult, score
 from featstore_heads.trainers.interface import Fit, Head, Job, Prediction
-from featstore_heads.training import TrainResult, train
+from featstore_heads.training.job import TrainResult, train
 
 __all__ = [
     "Bags",

@@ -1,31 +1,21 @@
 """A model's folder. docs/model-format.md describes what is in it."""
 
 import os
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Self, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel, Field, model_validator
 
-from featstore.errors import ModelError
+from featstore.storage.files import MANIFEST
 from featstore.store import models
-from featstore.store.folder import Folder, sole_writer
-from featstore.store.layout import MANIFEST
-from featstore.store.models import REFERENCE, ROSTER, Contents, ModelFiles
-from featstore.store.space import Frozen, ScaleName
+from featstore.store.models import ROSTER, Contents, ModelFiles
+from featstore.store.space import ScaleName
+from featstore.validated import Frozen
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.settings import Settings
 from featstore_heads.trainers.interface import Tensors
-
-PROGRESS = "progress"
-_OWN_NAMES = {MANIFEST, REFERENCE, ROSTER, "heads", "detectors"} | {
-    *("predictions.csv", "repeats.csv", "folds.csv", "metrics.json", "report.html")
-}
 
 Document = TypeVar("Document", bound=BaseModel)
 FoldName = Annotated[str, Field(pattern=r"^r[0-9]+f[0-9]+$")]
@@ -110,59 +100,3 @@ class Model(ModelFiles):
             return unseal(self.read(ROSTER), Roster)
         except (ValueError, RecursionError) as error:
             raise self.damaged(ROSTER) from error
-
-
-class Draft:
-    """A model in the making, in a hidden folder beside `out`. A killed run leaves it to resume."""
-
-    def __init__(self, out: Path) -> None:
-        self.name = str(out)
-        self.out = out.expanduser().resolve()
-        self._work = self.out.parent / f".{self.out.name}.partial"
-        self.root = self._work / "model"
-        self.files = Folder(self.root)
-        self._check_target()
-
-    def _check_target(self) -> None:
-        if self.out in (Path.cwd(), *Path.cwd().parents):
-            raise ModelError(f"--out {self.name} holds the current folder. Give a new folder.")
-        taken = self.out.exists() and not (self.out.is_dir() and not any(self.out.iterdir()))
-        if taken and models.claims(Folder(self.out).read(MANIFEST)) is None:
-            raise ModelError(
-                f"{self.name} exists and is not a featstore model, so it is left as it is. "
-                "Give --out a new folder."
-            )
-
-    @contextmanager
-    def open(self, job: str | None) -> Iterator[None]:
-        """Keeps what an earlier run of the same `job` finished. `None` never resumes."""
-        with sole_writer(self.name, self._work / "lock", ModelError):
-            self._restore()
-            if job is None or self.files.read(f"{PROGRESS}/job") != job.encode():
-                self.files.delete("")
-                self.files.write({f"{PROGRESS}/job": (job or "").encode()})
-            yield
-        shutil.rmtree(self._work, ignore_errors=True)
-
-    def commit(self, documents: Mapping[str, bytes]) -> None:
-        """Add the last files, and put the model in place. The user's own files in `out` stay."""
-        self.files.write(documents)
-        self._check_target()
-        self.files.delete(PROGRESS)
-        if self.out.exists():
-            self.out.rename(self._work / "previous")
-        self.root.rename(self.out)
-        self._restore()
-
-    def _restore(self) -> None:
-        """Finish replacing an earlier model, or undo the part of it that a killed run did."""
-        previous = self._work / "previous"
-        if not previous.exists():
-            return
-        if not self.out.exists():
-            previous.rename(self.out)
-            return
-        for path in previous.iterdir():
-            if path.name not in _OWN_NAMES:
-                path.rename(self.out / path.name)
-        shutil.rmtree(previous)

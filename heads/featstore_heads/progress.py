@@ -2,7 +2,7 @@
 
 import time
 
-from featstore.store.wording import duration
+from featstore.text import duration
 from featstore_heads.settings import Log
 
 _FIRST_AFTER = 5.0

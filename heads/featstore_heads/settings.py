@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from featstore.store.space import Frozen
+from featstore.validated import Frozen
 
 PathLike = str | os.PathLike[str]
 Log = Callable[[str], None]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from featstore.store import folder
-from featstore.store.sheets import as_text
+from featstore.storage import outputs
+from featstore.tables.sheets import as_text
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.settings import ENSEMBLE
 
@@ -26,7 +26,7 @@ def _cell(value: Any) -> Any:
 @contextmanager
 def whole_file(path: Path) -> Iterator[io.TextIOBase]:
     """A text file that appears only once it is complete."""
-    with folder.whole_file(path) as staged, staged.open("w", encoding="utf-8", newline="") as file:
+    with outputs.whole_file(path) as staged, staged.open("w", encoding="utf-8", newline="") as file:
         yield file
 
 

@@ -18,7 +18,7 @@ from featstore.errors import FeatstoreError
 from featstore.pretrain.finetune import Finetuner
 from featstore.pretrain.network import Network
 from featstore_cli.commands import main
-from featstore_cli.workflows.compare.checks import call_roll, require_unseen
+from featstore_cli.workflows.compare.checks import check_cohort, require_unseen
 from featstore_cli.workflows.compare.plan import read_plan
 from tests import synthetic
 from tests.browser import rendered
@@ -153,7 +153,7 @@ def test_the_ebv_pages_experiment_fits_the_real_tables(samples, tmp_path):
         file = tmp_path / f"stad/{n}/{name}.{n:08x}-0000-0000-0000-000000000000.svs"
         synthetic.write_svs(file, synthetic.tissue(16, 16, n), 0.25)
     experiment, said = read_plan(tmp_path / "ebv.toml"), []
-    rolls = {name: call_roll(name, own, said.append) for name, own in experiment.cohorts.items()}
+    rolls = {name: check_cohort(name, own, said.append) for name, own in experiment.cohorts.items()}
     assert "32 slides of 28 patients" in said[0] and "351 slides of 330 patients" in said[0]
     labelled = clinical.dropna(subset="isEBV")[["PATIENT"]]
     labelled.to_csv(tmp_path / "labelled.csv", index=False)

@@ -6,7 +6,7 @@ import pytest
 
 import featstore_heads
 from featstore.exchange import merge, pack
-from featstore.store.tables import TableError
+from featstore.tables.columns import TableError
 from tests.stores import make_store
 
 NUMBERS = range(8)

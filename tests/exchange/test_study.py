@@ -11,14 +11,13 @@ import pytest
 from PIL import Image
 
 import featstore
-from featstore.encoders.weights import encoder_bytes, load_encoders
+from featstore.encoders.weights import DEFAULT_ENCODER, encoder_bytes, load_encoders
 from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError, StoreError
 from featstore.exchange import pack
 from featstore.extract import extract
-from featstore.extract.settings import DEFAULT_ENCODER
 from featstore.store import arrays
-from featstore.store.patients import patient_digest
 from featstore.store.records import Pretraining
+from featstore.tables.patients import patient_digest
 from tests import synthetic
 from tests.stores import content, forge, run
 

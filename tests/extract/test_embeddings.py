@@ -12,10 +12,11 @@ from PIL import Image
 import featstore
 from featstore.encoders.device import pick_device
 from featstore.encoders.resnet import Backbone
-from featstore.extract import extract, patches
-from featstore.extract.settings import choose_stain
-from featstore.extract.survey import survey
-from featstore.slides.canvas import Canvas
+from featstore.extract import extract
+from featstore.pixels import patches
+from featstore.pixels.canvas import Canvas
+from featstore.pixels.settings import choose_stain
+from featstore.pixels.survey import survey
 from featstore.slides.slide import open_slide
 from tests import oracles, synthetic
 

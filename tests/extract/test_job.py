@@ -13,9 +13,9 @@ from PIL import Image
 import featstore
 from featstore.encoders.resnet import Backbone
 from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError, StoreError
-from featstore.extract import extract, timing
-from featstore.extract.patches import PatchCutter
-from featstore.slides import canvas
+from featstore.extract import bottleneck, extract
+from featstore.pixels import canvas
+from featstore.pixels.patches import PatchCutter
 from tests import oracles, synthetic
 
 LEFT_HALF = [[0, 0], [448, 0], [448, 448], [0, 448], [0, 0]]
@@ -287,4 +287,6 @@ def test_running_out_of_device_memory_means_a_smaller_batch(tmp_path, store, mon
     ],
 )
 def test_advice_names_the_stage_that_held_the_job_back(stages, words):
-    assert words in timing.advice(dict.fromkeys(timing.STAGES, 0) | stages, 100, 2, gpu=False)
+    assert words in bottleneck.advice(
+        dict.fromkeys(bottleneck.STAGES, 0) | stages, 100, 2, gpu=False
+    )

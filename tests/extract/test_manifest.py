@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from featstore.errors import FeatstoreError
-from featstore.extract.manifest import ManifestRow, read_manifest
-from featstore.store.tables import TableError
+from featstore.tables.columns import TableError
+from featstore.tables.manifest import ManifestRow, read_manifest
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from featstore.errors import FeatstoreError
 from featstore.store import documents
-from featstore.store.patients import patient_digest
 from featstore.store.records import Pretraining
-from featstore_heads.folds import FoldError, make_folds
-from featstore_heads.study import Subject
+from featstore.tables.patients import patient_digest
+from featstore_heads.data.folds import FoldError, make_folds
+from featstore_heads.data.study import Subject
 from tests.heads import cohorts
 
 

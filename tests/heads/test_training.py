@@ -17,7 +17,8 @@ from featstore.errors import (
     StoreError,
 )
 from featstore_cli.commands import main
-from featstore_heads import ModelError, progress, rows
+from featstore_heads import ModelError, progress
+from featstore_heads.data import rows
 from featstore_heads.trainers.linear import Linear
 from featstore_heads.trainers.mlp import Mlp
 from featstore_heads.trainers.paper import PaperMlp

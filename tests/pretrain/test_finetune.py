@@ -2,8 +2,8 @@ import numpy as np
 
 from featstore.encoders.device import pick_device
 from featstore.encoders.weights import Encoder
-from featstore.extract.inputs import gather
-from featstore.extract.settings import choose_stain
+from featstore.pixels.inputs import gather
+from featstore.pixels.settings import choose_stain
 from featstore.pretrain.finetune import Finetuner, FinetuneRecipe, Labelled
 from featstore.pretrain.network import Network
 from featstore.pretrain.sources import open_sources

@@ -9,6 +9,12 @@ from torch import nn
 from torch.nn import functional
 
 from featstore.encoders.device import pick_device
+from featstore.pretrain.hyperparameters import (
+    choose_hyperparameters,
+    norm_groups,
+    schedule_for,
+    whole_batch,
+)
 from featstore.pretrain.moco import (
     Batch,
     Moco,
@@ -19,9 +25,8 @@ from featstore.pretrain.moco import (
     spread,
 )
 from featstore.pretrain.network import Network, SplitBatchNorm
-from featstore.pretrain.recipe import make_recipe, norm_groups, schedule_for, whole_batch
+from featstore.pretrain.processes import ProcessGroup
 from featstore.pretrain.sampling import NONE
-from featstore.pretrain.team import Team
 
 CPU = pick_device("cpu")
 
@@ -106,8 +111,8 @@ class Small(Network):
 @pytest.mark.parametrize("preset", ["paper", None])
 @pytest.mark.parametrize("method", ["neighbor", "mocov2", "mocov1"])
 def test_a_step_is_moco_on_eight_machines_with_shuffled_keys(method, preset):
-    recipe = make_recipe(method=method, preset=preset, queue_size=140, key_momentum=0.9)
-    moco = Moco(Small(), schedule_for(recipe, 140), 224, Team(CPU))
+    recipe = choose_hyperparameters(method=method, preset=preset, queue_size=140, key_momentum=0.9)
+    moco = Moco(Small(), schedule_for(recipe, 140), 224, ProcessGroup(CPU))
     moco.passes = [slice(0, 48), slice(48, 128)]
     old_keys = units(10, 128)
     moco.queue.push(old_keys, torch.arange(130, 140))
@@ -159,13 +164,13 @@ def test_spread_is_one_for_even_and_zero_for_equal_embeddings():
 
 
 def test_the_paper_preset_has_the_published_numbers():
-    recipe = make_recipe(preset="paper")
+    recipe = choose_hyperparameters(preset="paper")
     v2 = schedule_for(recipe, 1280)
     assert (recipe.default_init, recipe.crop) == ("random", 224)
     assert (v2.batch, v2.steps, v2.queue_size) == (128, 1000, 65_536)
     assert (v2.key_momentum, v2.temperature) == (0.999, 0.2)
     assert [v2.rate(step) for step in (0, 500)] == pytest.approx([0.015, 0.0075])
-    v1 = schedule_for(make_recipe(preset="paper", method="mocov1"), 1280)
+    v1 = schedule_for(choose_hyperparameters(preset="paper", method="mocov1"), 1280)
     assert [v1.rate(step) for step in (599, 600, 800)] == pytest.approx([0.015, 0.0015, 0.00015])
     assert (projection_widths("mocov1"), projection_widths("neighbor")) == ([128], [2048, 128])
     assert norm_groups(128, 1) == norm_groups(128, 4) == 8

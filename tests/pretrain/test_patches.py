@@ -10,14 +10,15 @@ from torchvision.transforms.v2 import functional as reference
 
 from featstore.encoders.device import pick_device
 from featstore.errors import FeatstoreError
-from featstore.extract.inputs import gather
-from featstore.extract.patches import PatchCutter
-from featstore.extract.settings import choose_stain
-from featstore.extract.survey import survey
+from featstore.pixels.inputs import gather
+from featstore.pixels.patches import PatchCutter
+from featstore.pixels.settings import choose_stain
+from featstore.pixels.survey import survey
 from featstore.pretrain.augment import Views, augment, center_crop, draw_views
 from featstore.pretrain.batches import Batches
-from featstore.pretrain.cache import PatchCache, Patches, reading
-from featstore.pretrain.recipe import make_recipe, schedule_for
+from featstore.pretrain.cache import CachedPatches, PatchCache, reading
+from featstore.pretrain.hyperparameters import choose_hyperparameters, schedule_for
+from featstore.pretrain.processes import ProcessGroup
 from featstore.pretrain.sampling import (
     NONE,
     epoch_batches,
@@ -26,7 +27,6 @@ from featstore.pretrain.sampling import (
     with_neighbors,
 )
 from featstore.pretrain.sources import Source, open_sources
-from featstore.pretrain.team import Team
 from tests import synthetic
 
 CPU = pick_device("cpu")
@@ -44,7 +44,7 @@ def cached(folder, cache, mpp=1, stain="none"):
             cache.fill(source, [scale], 0, lambda s, _: side_by_side(s.centers, mpp, 99), readers)
             for source in open_sources(gather(folder))[0]
         ]
-    return Patches([entries[scale] for entries in filled], scale)
+    return CachedPatches([entries[scale] for entries in filled], scale)
 
 
 @given(st.sampled_from([1, 2, 4]), st.integers(1, 40), st.floats(0.1, 1), st.integers(0, 99))
@@ -103,9 +103,9 @@ def test_slides_are_decoded_once_and_damage_in_the_cache_is_refused(slides, tmp_
 
 
 def test_keys_are_shuffled_out_of_their_queries_groups_and_get_views_of_their_own(slides, tmp_path):
-    recipe = make_recipe(batch_size=32, steps=2, crop=32)
+    recipe = choose_hyperparameters(batch_size=32, steps=2, crop=32)
     patches = cached(slides, tmp_path)
-    a, b = Batches(patches, recipe, schedule_for(recipe, 12), Team(CPU)).starting_at(0)
+    a, b = Batches(patches, recipe, schedule_for(recipe, 12), ProcessGroup(CPU)).starting_at(0)
     groups = {frozenset(group.tolist()) for group in a.key_order.chunk(8)}
     assert groups.isdisjoint(frozenset(group.tolist()) for group in torch.arange(32).chunk(8))
     assert not torch.equal(a.key_order, b.key_order)

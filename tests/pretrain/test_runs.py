@@ -22,7 +22,7 @@ from featstore.extract import extract
 from featstore.pretrain import pretrain
 from featstore.pretrain.loop import collapse
 from featstore.pretrain.network import Network
-from featstore.store.patients import patient_digest
+from featstore.tables.patients import patient_digest
 from featstore_cli.commands import main
 from tests import synthetic
 from tests.pretrain.runs import QUICK, arguments

@@ -11,7 +11,7 @@ import featstore
 import featstore_heads
 from featstore.exchange import merge
 from featstore.store.records import FORMAT_VERSION
-from featstore.store.tables import read_table
+from featstore.tables.columns import read_table
 from tests.released.make import MASK, PROBE, ROWS, SCALES, THUMBNAIL, features
 from tests.stores import TUMOR, centers
 

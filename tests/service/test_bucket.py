@@ -5,7 +5,7 @@ import pytest
 
 import featstore
 from featstore.errors import StoreError
-from featstore.store.lease import Lease
+from featstore.storage.lease import Lease
 from tests.store.test_store import add, make
 
 

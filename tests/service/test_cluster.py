@@ -12,7 +12,7 @@ from PIL import Image
 import featstore
 from featstore.errors import FeatstoreError, FeatureSpaceError
 from featstore.extract import extract, job
-from featstore.extract.cluster import local_client
+from featstore.extract.distributed.cluster import local_client
 from tests import oracles, synthetic
 
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featstore.slides.canvas import Canvas
+from featstore.pixels.canvas import Canvas
 from featstore.slides.reader import ArrayReader, Box
 from featstore.slides.slide import Slide, open_slide
 from featstore.store import Geometry

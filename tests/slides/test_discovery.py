@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from featstore.errors import FeatstoreError
-from featstore.extract.inputs import gather
+from featstore.pixels.inputs import gather
 from featstore.slides.discovery import SlideSource, find_slides
 from tests import synthetic
 

@@ -4,7 +4,7 @@ import pytest
 import tifffile
 
 from featstore.errors import SlideError
-from featstore.slides.overview import overview
+from featstore.pixels.overview import overview
 from featstore.slides.reader import Box
 from featstore.slides.slide import open_slide
 from featstore.slides.tiff_reader import TiffReader

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from featstore.slides.grid import locations, stride_um
-from featstore.slides.overview import overview
+from featstore.pixels.grid import locations, stride_um
+from featstore.pixels.overview import overview
+from featstore.pixels.tissue import find_tissue
 from featstore.slides.reader import ArrayReader
 from featstore.slides.slide import Slide
-from featstore.slides.tissue import find_tissue
 from featstore.store import Geometry
 from tests import synthetic
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import featstore
 from featstore.errors import DamagedStoreError, FeatureSpaceError, SettingsError, StoreError
+from featstore.storage.folder import Folder
 from featstore.store import Outline
-from featstore.store.folder import Folder
 from featstore.store.layout import slide_key
 
 SQUARE = {"type": "Polygon", "coordinates": [[[0, 0], [9, 0], [9, 9], [0, 0]]]}

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from featstore.store import sheets
-from featstore.store.tables import SLIDE_COLUMNS, TableError, read_table
+from featstore.tables import sheets
+from featstore.tables.columns import SLIDE_COLUMNS, TableError, read_table
 
 ROLES = {"label": ["status"], "slide": SLIDE_COLUMNS}
 CLEAN = "slide,note,status\n007,x,yes\nNA,y,no\n"

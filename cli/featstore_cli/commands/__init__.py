@@ -12,7 +12,7 @@ import click
 from featstore.errors import FeatstoreError, SettingsError
 from featstore_cli.commands import (
     annotate,
-    checkup,
+    benchmark,
     config,
     demo,
     extraction,
@@ -65,6 +65,6 @@ for _command in (
     sharing.merge,
     sharing.export,
     sharing.import_,
-    checkup.benchmark,
+    benchmark.benchmark,
 ):
     main.add_command(config.equipped(_command))

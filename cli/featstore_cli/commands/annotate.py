@@ -17,14 +17,13 @@ def annotate(store: str, folder: str, as_json: bool) -> None:
     DIR holds QuPath GeoJSON, ASAP XML, Aperio XML or NDPA files, named after their slides.
     """
     import featstore.annotations
-    from featstore.store.names import fold
-    from featstore.store.wording import some
+    from featstore.text import normalise, some
 
     done = featstore.annotations.annotate(store, folder)
     classes = defaultdict(list)
     for slide, rows in done.annotated.items():
         for name, number in rows.items():
-            classes[fold(name)].append((name, number))
+            classes[normalise(name)].append((name, number))
         if not any(rows.values()):
             say(f"{slide}: no row is inside its outlines. They are small, or beside the tissue.")
     say(f"Annotated {count(len(done.annotated), 'slide')}.")

@@ -164,7 +164,7 @@ def _stop_on_signal() -> Iterator[threading.Event]:
 
 
 def _say_summary(summary: "Summary", store: str) -> None:
-    from featstore.store.wording import duration
+    from featstore.text import duration
 
     for path in summary.unmatched_annotations:
         say(f"{path} matches no slide, and was not used.")

@@ -102,6 +102,11 @@ def train(stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.option("--labels", metavar="TABLE", help="Validate against these labels.")
 @click.option("--target", metavar="COLUMN", help="The column of labels, if not the model's.")
 @table_options
+@click.option(
+    "--independent",
+    is_flag=True,
+    help="Your word that these patients were not in training, where that cannot be checked.",
+)
 @click.option("--heatmaps", metavar="DIR", help="Write a PNG and QuPath GeoJSON per slide.")
 @click.option("--locations", metavar="FILE.csv", help="Write every location's probabilities.")
 @json_option
@@ -117,7 +122,7 @@ def score(model: str, stores: tuple[str, ...], as_json: bool, **options: Any) ->
     of = f"of {result.positive}" if result.positive else "per class"
     say(f"Wrote probabilities {of} for {count(result.slides, 'slide')} to {result.out}.")
     notes = {
-        "in_training": "seen in training, so scored only by the fold that tested it",
+        "in_training": "seen in training, so scored only by the folds that tested them",
         "unlike_training": "unlike the training slides",
         "empty": "without rows in the store",
         "refused": "not scored",

@@ -71,7 +71,7 @@ def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
 def pretrain(as_json: bool, **options: Any) -> None:
     """Train one encoder per scale on unlabelled slides. A rerun resumes."""
     import featstore.pretrain
-    from featstore.store.wording import duration
+    from featstore.text import duration
     from featstore_cli.commands.progress import progress_bar, show_training
 
     with progress_bar() as bar:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 import rich.console
 import rich.progress
 
-from featstore.store.wording import duration
+from featstore.text import duration
 from featstore_cli.commands.output import count, say
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from featstore.extract.progress import Outcome, Progress
+    from featstore.extract.progress import Progress, SlideOutcome
     from featstore.pretrain import Progress as Training
 
 _LOG_SECONDS = 15
@@ -119,7 +119,7 @@ def _curve(values: "np.ndarray") -> str:
     return "".join(_BLOCKS[round(height * (len(_BLOCKS) - 1))] for height in heights.tolist())
 
 
-def _describe(outcome: "Outcome") -> str | None:
+def _describe(outcome: "SlideOutcome") -> str | None:
     if outcome.status == "failed":
         return f"Failed: {outcome.error}"
     if outcome.status == "skipped" and not (outcome.error or outcome.notes):

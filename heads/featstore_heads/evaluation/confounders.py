@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from featstore.store.space import Frozen
-from featstore_heads.evaluation.metrics import auc
+from featstore.validated import Frozen
+from featstore_heads.data.study import Subject
 from featstore_heads.evaluation.summary import Tested
+from featstore_heads.metrics import auc
 from featstore_heads.outcomes import mean
-from featstore_heads.study import Subject
 
 
 class Stratum(Frozen):

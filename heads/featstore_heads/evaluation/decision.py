@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from featstore.store.space import Frozen
-from featstore_heads.evaluation.metrics import Ranking
+from featstore.validated import Frozen
+from featstore_heads.metrics import Ranking
 
 
 class Decision(Frozen):

@@ -4,10 +4,10 @@ from typing import Any
 
 from pydantic import Field
 
-from featstore.store.space import Frozen
+from featstore.validated import Frozen
 from featstore_heads.evaluation.confounders import Confounder, confounders
 from featstore_heads.evaluation.decision import Decision
-from featstore_heads.evaluation.summary import LEVELS, Estimate, Summary, Tested, summarise
+from featstore_heads.evaluation.summary import LEVELS, Estimate, Metrics, Tested, summarise
 from featstore_heads.labels import Cohort
 
 
@@ -34,9 +34,11 @@ class Results(Frozen):
     left_out: dict[str, str]
     fold_slides: list[list[int]]
     threshold: float | None
-    metrics: Summary
+    metrics: Metrics
     confounders: dict[str, Confounder]
     detection: Detection | None = None
+    independent: bool = False
+    """Whether an external validation rests on the user's word that these are other people."""
     cautions: list[str] = Field(default_factory=list)
 
     @property

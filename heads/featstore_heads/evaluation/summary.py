@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from featstore.store.space import Frozen
-from featstore_heads.evaluation import metrics
+from featstore.validated import Frozen
+from featstore_heads import metrics
+from featstore_heads.data.study import Subject
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE
-from featstore_heads.study import Subject
 
 LEVELS = ("patch", "slide", "patient")
 
@@ -54,7 +54,7 @@ class Difference(Frozen):
     p: float
 
 
-class Summary(Frozen):
+class Metrics(Frozen):
     """Tables are by scale or ensemble, then by level. `recall` is per class, for the calls."""
 
     auc: dict[str, dict[str, Estimate]]
@@ -127,7 +127,7 @@ def items(cases: Sequence[Case], column: str, level: str) -> tuple[np.ndarray, .
     return labels[owners], np.stack([slides[m].mean(axis=0) for m in people.values()]), owners
 
 
-def summarise(tested: Tested, seed: int) -> Summary:
+def summarise(tested: Tested, seed: int) -> Metrics:
     bootstrap = Bootstrap(tested, seed)
     cases = [case for own in tested for case in own]
     columns = list(cases[0].outcome.pooled)
@@ -158,7 +158,7 @@ def summarise(tested: Tested, seed: int) -> Summary:
     confusion = np.bincount(labels * classes + calls, minlength=classes**2).reshape(classes, -1)
     repeats = len(cases) / len({case.subject.id for case in cases})
     patients = bootstrap.patients(cases)
-    return Summary(
+    return Metrics(
         auc={c: {level: measured[c, level][0][0] for level in LEVELS} for c in columns},
         average_precision={
             c: {level: measured[c, level][1][0] for level in LEVELS} for c in columns

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from featstore.errors import SettingsError
-from featstore.store.names import fold
-from featstore.store.tables import TableError
-from featstore.store.wording import some
+from featstore.tables.columns import TableError
+from featstore.text import normalise, some
 
 MAX_CLASSES = 100
 
@@ -25,7 +24,7 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+|(?:[.,]0+)?[eE]\+?0+)")
 
 def class_key(label: str) -> str:
     """The form in which labels are compared. It is empty for a missing label."""
-    key = _plain(fold(label)).removesuffix(".")
+    key = _plain(normalise(label)).removesuffix(".")
     return "" if key.strip("[]") in _MISSING else key
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from featstore.store.wording import some
+from featstore.text import some
 
 
 @dataclass(frozen=True)

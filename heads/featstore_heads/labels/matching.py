@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from featstore.errors import SettingsError
-from featstore.store.joining import Joined, agreed, join, one_spelling
-from featstore.store.names import fold, tcga_barcode
-from featstore.store.patients import patient_key
-from featstore.store.tables import Table, TableError
-from featstore.store.wording import some
+from featstore.tables.columns import Table, TableError
+from featstore.tables.joining import Joined, agreed, join, one_spelling
+from featstore.tables.patients import patient_key
+from featstore.tables.slide_ids import tcga_barcode
+from featstore.text import normalise, some
 from featstore_heads.labels.classes import class_key, class_names, model_classes, order_classes
 from featstore_heads.labels.cohort import Cohort, LabelledSlide
 from featstore_heads.labels.source import LabelSource, read_tables
@@ -105,13 +105,13 @@ def _sites(slides: Iterable[str], joined: Joined, *, from_column: bool) -> dict[
     sites = {}
     for slide in slides:
         if from_column:
-            site = agreed(slide, joined.all_rows[slide], "site", fold)
+            site = agreed(slide, joined.all_rows[slide], "site", normalise)
         else:
             barcode = tcga_barcode(slide) or tcga_barcode(joined.patients.get(slide, ""))
             site = barcode.site if barcode else None
         if site:
             sites[slide] = site
-    return one_spelling(sites, fold)
+    return one_spelling(sites, normalise)
 
 
 def _unused_rows(table: Table, joined: Joined) -> tuple[str, ...]:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from pydantic import ConfigDict
 
-from featstore.store.space import Frozen
-from featstore.store.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, Table, read_table
+from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, Table, read_table
+from featstore.validated import Frozen
 
 
 class LabelSource(Frozen):

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from featstore.store.regions import TISSUE
-from featstore.store.wording import some
+from featstore.text import some
+from featstore_heads.data.study import Study, pretraining_overlap
 from featstore_heads.evaluation.results import Results
 from featstore_heads.settings import ENSEMBLE, Settings
-from featstore_heads.study import Study, pretraining_overlap
 
 _FEW_PER_FOLD = 3
 _TELLING_AUC = 0.65

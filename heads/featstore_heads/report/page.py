@@ -3,7 +3,7 @@
 import base64
 import io
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,17 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from featstore_heads import heatmap
-from featstore_heads.crossval import Fits
-from featstore_heads.evaluation.metrics import RESAMPLES
+from featstore_heads.data.folds import Fold
+from featstore_heads.data.study import Study
 from featstore_heads.evaluation.results import Results
 from featstore_heads.evaluation.summary import Case, Tested
-from featstore_heads.folds import Fold
+from featstore_heads.metrics import RESAMPLES
 from featstore_heads.model import Manifest
 from featstore_heads.outcomes import Outcome
-from featstore_heads.report import plots
+from featstore_heads.report import heatmap, plots
 from featstore_heads.report.recipe import departures, recipe
 from featstore_heads.settings import ENSEMBLE
-from featstore_heads.study import Study
-from featstore_heads.trainers.interface import Head
+from featstore_heads.trainers.interface import Curve, Head
 
 _WORST_SLIDES = 6
 _PANEL_PX = 240
@@ -35,18 +33,21 @@ def training_report(
     study: Study,
     folds: Sequence[Fold],
     tested: Tested,
-    fits: Fits,
+    curves: Mapping[tuple[str, str], Curve | None],
     head: Head,
 ) -> str:
-    first = [(scale, fits[scale, f.name]) for scale in study.scales for f in folds if f.repeat == 1]
-    curves = [(scale, fitted.curve) for scale, fitted in first if fitted.curve]
+    """`curves` is by scale and fold name."""
+    first = [
+        (scale, curves[scale, f.name]) for scale in study.scales for f in folds if f.repeat == 1
+    ]
+    shown = [(scale, curve) for scale, curve in first if curve]
     return _render(
         manifest,
         results,
         tested,
         folds=folds,
-        training_plots=plots.training_plots(curves, study.scales),
-        recipe=recipe(manifest, study.subjects, head, [fit.curve for fit in fits.values()]),
+        training_plots=plots.training_plots(shown, study.scales),
+        recipe=recipe(manifest, study.subjects, head, list(curves.values())),
         departures=departures(manifest, study),
     )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from featstore_heads.evaluation import metrics
+from featstore_heads import metrics
 from featstore_heads.evaluation.summary import Case, Tested, calibrated, items
 from featstore_heads.settings import ENSEMBLE
 from featstore_heads.trainers.interface import Curve

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields, is_dataclass
 
 from featstore.store.regions import ANY, TISSUE
+from featstore_heads.data.study import Study, Subject
 from featstore_heads.model import Manifest
-from featstore_heads.study import Study, Subject
 from featstore_heads.trainers.interface import Curve, Head
 
 _HEADS = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from featstore_heads.bags import Bags
+from featstore_heads.data.bags import Bags
 from featstore_heads.trainers import networks
 from featstore_heads.trainers.interface import Fit, Job, Prediction, Predictor, Tensors
 from featstore_heads.trainers.networks import Selection, Weights, layer, standardised
@@ -70,7 +70,9 @@ class Attention:
         pieces = [standardised(rows[start : start + 2048], weights) for start in starts]
         counts = np.bincount(validation.owners(numbers)).tolist()
         selection = Selection(
-            validation.labels, lambda w: bag_logits(w, pieces, counts), networks.doubt(validation)
+            validation.labels,
+            lambda w: bag_logits(w, pieces, counts),
+            networks.standard_error(validation),
         )
         networks.descend(
             weights,

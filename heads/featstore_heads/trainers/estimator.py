@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from featstore_heads.bags import Bags
-from featstore_heads.rows import widen
+from featstore_heads.data.bags import Bags
+from featstore_heads.data.rows import widen
 from featstore_heads.trainers.interface import Fit, Job, Prediction, Predictor, Tensors, softmax
 from featstore_heads.trainers.linear import Linear
 

@@ -6,8 +6,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from featstore_heads.bags import Bags
-from featstore_heads.rows import widen
+from featstore_heads.data.bags import Bags
+from featstore_heads.data.rows import widen
 
 Tensors = Mapping[str, np.ndarray]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from featstore_heads.bags import Bags
+from featstore_heads.data.bags import Bags
 from featstore_heads.trainers.interface import (
     Curve,
     Fit,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from featstore_heads.bags import Bags
+from featstore_heads.data.bags import Bags
 from featstore_heads.trainers import networks
 from featstore_heads.trainers.interface import Fit, Job, Prediction, Predictor, Tensors
 from featstore_heads.trainers.networks import Selection, Weights, layer, standardised
@@ -69,7 +69,9 @@ class Mlp:
             cross_entropy(logits(weights, standardised(rows, weights)), torch.from_numpy(labels))
             for rows, labels in train.batches(numbers, BATCH)
         )
-        selection = patch_selection(validation, weights, _MARGIN * networks.doubt(validation))
+        selection = patch_selection(
+            validation, weights, _MARGIN * networks.standard_error(validation)
+        )
         networks.descend(
             weights,
             losses,

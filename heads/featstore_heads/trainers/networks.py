@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from featstore.errors import SettingsError
-from featstore_heads.bags import Bags
-from featstore_heads.evaluation.metrics import auc
+from featstore_heads.data.bags import Bags
+from featstore_heads.metrics import auc
 from featstore_heads.trainers.interface import Curve, Job, Tensors
 from featstore_heads.trainers.linear import Linear, Spread
 
@@ -93,7 +93,7 @@ def from_tensors(tensors: Tensors) -> dict[str, Tensor]:
     }
 
 
-def doubt(validation: Bags) -> float:
+def standard_error(validation: Bags) -> float:
     """Roughly the standard error of the fold's slide AUC."""
     return 0.3 * float(np.linalg.norm(validation.weights))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from featstore.errors import FeatstoreError
-from featstore_heads.bags import Bags
+from featstore_heads.data.bags import Bags
 from featstore_heads.trainers import networks
 from featstore_heads.trainers.interface import Fit, Job, Predictor, Tensors
 from featstore_heads.trainers.mlp import BATCH, load_network, new_network, patch_selection

@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
-from featstore_heads.evaluation import metrics
+from featstore_heads import metrics
 from featstore_heads.evaluation.decision import fit_decision, platt, youden
 
 

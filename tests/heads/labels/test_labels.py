@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from featstore.errors import SettingsError
-from featstore.store.tables import TableError
+from featstore.tables.columns import TableError
 from featstore_heads.labels import (
     LabelledSlide,
     LabelSource,

@@ -9,15 +9,15 @@ import safetensors.numpy
 
 from featstore.pretrain.finetune import Finetuner, Labelled
 from featstore.pretrain.sources import Source
+from featstore.storage.folder import Folder
 from featstore.store.documents import checksum, digest
-from featstore.store.folder import Folder
 from featstore_cli.workflows.compare.plan import TITLES
-from featstore_cli.workflows.compare.table import Entry, Scored
-from featstore_heads.evaluation.metrics import auc
-from featstore_heads.folds import Fold
+from featstore_heads.comparison.table import HeldOutCase, MethodPredictions
+from featstore_heads.data.folds import Fold
+from featstore_heads.data.study import Study, Subject
+from featstore_heads.metrics import auc
 from featstore_heads.model import pack_tensors
 from featstore_heads.outcomes import Outcome
-from featstore_heads.study import Study, Subject
 from featstore_heads.trainers.interface import Prediction
 
 
@@ -25,12 +25,12 @@ def finetuned(
     finetuners: Mapping[str, Finetuner],
     study: Study,
     folds: Sequence[Fold],
-    like: Entry,
+    like: MethodPredictions,
     sources: Mapping[str, Source],
     folder: Path,
     seed: int,
     log: Callable[[str], None],
-) -> Entry:
+) -> MethodPredictions:
     """`finetuners` is by scale, and `like` is another method's entry on the same `folds`."""
     slides = [Labelled(sources[s.id], s.label, _microns(s)) for s in study.subjects]
     inputs = digest(
@@ -56,14 +56,14 @@ def finetuned(
         rows = {subject.id: subject.rows for subject in study.subjects}
         scored.append(
             [
-                Scored(
+                HeldOutCase(
                     who,
                     Outcome.of(rows[who.id], {s: Prediction(p[who.id]) for s, p in found.items()}),
                 )
                 for who in (case.subject for case in cases)
             ]
         )
-    return Entry(TITLES["finetune"], like.classes, scored)
+    return MethodPredictions(TITLES["finetune"], like.classes, scored)
 
 
 def _microns(subject: Subject) -> np.ndarray:

@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from featstore.errors import FeatstoreError, SettingsError
-from featstore.extract.inputs import gather
-from featstore.extract.settings import check_overlap
+from featstore.pixels.inputs import gather
+from featstore.pixels.settings import check_overlap
 from featstore.pretrain.sources import Source, excluded_by, open_sources
-from featstore.store.patients import patient_digest
 from featstore.store.records import Pretraining
-from featstore.store.wording import some
-from featstore_cli.workflows.compare.plan import Cohort, Plan
+from featstore.tables.patients import patient_digest
+from featstore.text import some
+from featstore_cli.workflows.compare.plan import CohortPlan, Plan
 from featstore_heads.labels import match_labels, match_patients
 
 
 @dataclass(frozen=True)
-class Roll:
+class CohortSlides:
     """A cohort's slides that open, the ids of those with a label, and all known patients."""
 
     sources: dict[str, Source]
@@ -23,7 +23,7 @@ class Roll:
     patients: dict[str, str]
 
 
-def call_roll(name: str, cohort: Cohort, log: Callable[[str], None]) -> Roll:
+def check_cohort(name: str, cohort: CohortPlan, log: Callable[[str], None]) -> CohortSlides:
     check_overlap(cohort.overlap)
     if cohort.annotations and cohort.region is None:
         raise SettingsError(f"The cohort {name} has annotations. Give it a region to train on.")
@@ -41,10 +41,12 @@ def call_roll(name: str, cohort: Cohort, log: Callable[[str], None]) -> Roll:
             'patient_column or a slide_table, or split_by = "slide" if no two share a patient.'
         )
     patients = match_patients(sources, cohort.label_source, patients=recorded)
-    return Roll(sources, list(matched.slides), patients)
+    return CohortSlides(sources, list(matched.slides), patients)
 
 
-def require_unseen(plan: Plan, rolls: Mapping[str, Roll], earlier: list[Pretraining]) -> None:
+def require_unseen(
+    plan: Plan, checked: Mapping[str, CohortSlides], earlier: list[Pretraining]
+) -> None:
     """Refuse to pretrain on a test slide or its patient. `earlier` describes starting weights."""
     files = {fingerprint for record in earlier for fingerprint in record.fingerprints}
     people = {patient for record in earlier for patient in record.patients}
@@ -54,15 +56,15 @@ def require_unseen(plan: Plan, rolls: Mapping[str, Roll], earlier: list[Pretrain
         used = [source for source in sources if source.id not in excluded]
         files |= {source.fingerprint for source in used}
         people |= {patient_digest(source.patient) for source in used if source.patient}
-    for roll in rolls.values():
-        known = roll.patients.items()
-        people |= {patient_digest(p) for s, p in known if roll.sources[s].fingerprint in files}
-    for name, roll in rolls.items():
+    for cohort in checked.values():
+        known = cohort.patients.items()
+        people |= {patient_digest(p) for s, p in known if cohort.sources[s].fingerprint in files}
+    for name, cohort in checked.items():
         seen = [
             slide
-            for slide in roll.labelled
-            if roll.sources[slide].fingerprint in files
-            or (slide in roll.patients and patient_digest(roll.patients[slide]) in people)
+            for slide in cohort.labelled
+            if cohort.sources[slide].fingerprint in files
+            or (slide in cohort.patients and patient_digest(cohort.patients[slide]) in people)
         ]
         if seen:
             raise FeatstoreError(

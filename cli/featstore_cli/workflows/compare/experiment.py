@@ -13,22 +13,23 @@ import featstore_heads
 from featstore.encoders.device import pick_device
 from featstore.encoders.weights import Encoder, load_encoders
 from featstore.errors import FeatstoreError, SettingsError
-from featstore.extract.settings import StainChoice, choose_scales, stain_for
+from featstore.pixels.settings import StainChoice, choose_scales, stain_for
 from featstore.pretrain.finetune import Finetuner
-from featstore.pretrain.recipe import RANDOM, Recipe, make_recipe
+from featstore.pretrain.hyperparameters import RANDOM, Hyperparameters, choose_hyperparameters
+from featstore.storage.folder import Folder
+from featstore.storage.outputs import sole_writer
 from featstore.store import open_store
 from featstore.store.documents import checksum, digest
-from featstore.store.folder import Folder, sole_writer
 from featstore_cli.workflows.compare.baseline import finetuned
-from featstore_cli.workflows.compare.checks import Roll, call_roll, require_unseen
-from featstore_cli.workflows.compare.models import cautions_of, held_out, merged_cautions
-from featstore_cli.workflows.compare.pages import write_comparison
-from featstore_cli.workflows.compare.plan import TITLES, Cohort, Method, Plan, read_plan
-from featstore_cli.workflows.compare.table import Comparison, Entry, Table, tabulate
-from featstore_heads.fold_table import read_folds
+from featstore_cli.workflows.compare.checks import CohortSlides, check_cohort, require_unseen
+from featstore_cli.workflows.compare.plan import TITLES, CohortPlan, Method, Plan, read_plan
+from featstore_heads.comparison.files import write_comparison
+from featstore_heads.comparison.models import cautions_of, held_out, merged_cautions
+from featstore_heads.comparison.table import AucTable, Comparison, MethodPredictions, tabulate
+from featstore_heads.data.study import Study, assemble
 from featstore_heads.settings import Log, PathLike, silent
-from featstore_heads.study import Study, assemble
 from featstore_heads.trainers import choose_head
+from featstore_heads.training.fold_table import read_folds
 
 _RECEIPT = "trained-from"
 
@@ -55,17 +56,19 @@ def compare(
     imagenet = load_encoders(plan.imagenet, scales) if uses_imagenet else {}
     starts = list(imagenet.values())
     if plan.pretrained:
-        make_recipe(**{k: v for k, v in _pretraining(plan).items() if k in Recipe.model_fields})
+        choose_hyperparameters(
+            **{k: v for k, v in _pretraining(plan).items() if k in Hyperparameters.model_fields}
+        )
         if (init := _pretraining(plan)["init"]) != RANDOM:
             starts += load_encoders(init, scales).values()
     earlier = [start.pretraining for start in starts if start.pretraining]
     stain = stain_for(plan.stain, plan.stain_target, earlier)
-    rolls = {name: call_roll(name, cohort, log) for name, cohort in plan.cohorts.items()}
+    checked = {name: check_cohort(name, cohort, log) for name, cohort in plan.cohorts.items()}
     if not plan.allow_overlap:
-        require_unseen(plan, rolls, earlier)
+        require_unseen(plan, checked, earlier)
 
     with sole_writer(root, root / ".lock"):
-        run = _Run(plan, root, scales, stain, imagenet, rolls, log, pretraining, extraction)
+        run = _Run(plan, root, scales, stain, imagenet, checked, log, pretraining, extraction)
         comparison = write_comparison(run.everything())
         shutil.rmtree(run.cache, ignore_errors=True)
     return comparison
@@ -84,7 +87,7 @@ class _Run:
     scales: list[str]
     stain: StainChoice
     imagenet: dict[str, Encoder]
-    rolls: dict[str, Roll]
+    checked: dict[str, CohortSlides]
     log: Log
     pretraining: Callable[[featstore.pretrain.Progress], None] | None
     extraction: Callable[[featstore.extract.Progress], None] | None
@@ -103,7 +106,7 @@ class _Run:
 
     def everything(self) -> Comparison:
         plan = self.plan
-        entries: dict[str, dict[str, Entry]] = {name: {} for name in plan.cohorts}
+        entries: dict[str, dict[str, MethodPredictions]] = {name: {} for name in plan.cohorts}
         # ImageNet goes first: it shows soonest whether the labels and folds will do.
         frozen = sorted((m for m in plan.methods if m != "finetune"), key=lambda m: m != "imagenet")
         for method in frozen:
@@ -111,12 +114,12 @@ class _Run:
             for name, cohort in plan.cohorts.items():
                 self.log(f"{TITLES[method]}: embedding and training on {name}.")
                 entries[name][method] = self._frozen(name, cohort, method, encoder)
-        tables: dict[str, Table] = {}
+        tables: dict[str, AucTable] = {}
         for name, own in entries.items():
             if "finetune" in plan.methods:
                 own["finetune"] = self._finetune(name, frozen[0], own[frozen[0]])
             cautions = [(TITLES[m], cautions_of(self.root / name / m)) for m in frozen]
-            ordered: dict[str, Entry] = {method: own[method] for method in plan.methods}
+            ordered: dict[str, MethodPredictions] = {method: own[method] for method in plan.methods}
             tables[name] = tabulate(name, ordered, plan.seed, merged_cautions(cautions))
         heads = f"the {plan.heads.head} head{' with the paper preset' if plan.heads.preset else ''}"
         budget = [f"{TITLES[method]}: {self.budget[method]}." for method in plan.methods]
@@ -143,7 +146,9 @@ class _Run:
     def _imagenet_name(self) -> str:
         return ", ".join(dict.fromkeys(encoder.name for encoder in self.imagenet.values()))
 
-    def _frozen(self, name: str, cohort: Cohort, method: Method, encoder: str | Path) -> Entry:
+    def _frozen(
+        self, name: str, cohort: CohortPlan, method: Method, encoder: str | Path
+    ) -> MethodPredictions:
         store, model = self.root / name / f"{method}.zarr", self.root / name / method
         summary = featstore.extract.extract(
             store=store,
@@ -173,14 +178,14 @@ class _Run:
         cohort, store = self.plan.cohorts[name], open_store(self.root / name / f"{method}.zarr")
         rule = cohort.region, cohort.min_region_fraction
         study = assemble([store], self.scales, cohort.label_source, *rule)
-        if gone := [s.id for s in study.subjects if s.id not in self.rolls[name].sources]:
+        if gone := [s.id for s in study.subjects if s.id not in self.checked[name].sources]:
             raise FeatstoreError(
                 f"{store.name} has slides that the cohort no longer has, or that no longer open, "
                 f"such as {gone[0]}. Put them back, remove their labels, or give another --out."
             )
         return study
 
-    def _finetune(self, name: str, method: str, like: Entry) -> Entry:
+    def _finetune(self, name: str, method: str, like: MethodPredictions) -> MethodPredictions:
         plan, study, recipe = self.plan, self._study(name, method), self.plan.finetune
         classes, split_by = study.cohort.classes, plan.cohorts[name].split_by
         folds = read_folds(self.root / name / method, study.subjects, classes, split_by)
@@ -191,7 +196,7 @@ class _Run:
             f"batches of {recipe.batch_size}, on {recipe.crop} px crops of at most "
             f"{recipe.max_patches} patches a slide"
         )
-        sources, folder = self.rolls[name].sources, self.root / name / "finetune"
+        sources, folder = self.checked[name].sources, self.root / name / "finetune"
         return finetuned(finetuners, study, folds, like, sources, folder, plan.seed, self.log)
 
 

@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, ValidationInfo
 
+from featstore.encoders.weights import DEFAULT_ENCODER
 from featstore.errors import FeatstoreError, SettingsError
-from featstore.extract.settings import DEFAULT_ENCODER, SCALES
+from featstore.pixels.settings import SCALES
 from featstore.pretrain.finetune import FinetuneRecipe
-from featstore.pretrain.recipe import Options, Recipe
+from featstore.pretrain.hyperparameters import Hyperparameters, Options
+from featstore_heads.data.study import label_source
 from featstore_heads.labels import LabelSource
 from featstore_heads.settings import SplitBy, as_list
-from featstore_heads.study import label_source
 
 Method = Literal["imagenet", "finetune", "start", "mocov1", "mocov2", "neighbor"]
 
@@ -55,7 +56,7 @@ class Slides(Options):
         return {"slides": self.slides, "manifest": self.manifest, "mpp": self.mpp}
 
 
-class Pretrain(Slides, Recipe):
+class Pretrain(Slides, Hyperparameters):
     """The options of `featstore pretrain`."""
 
     init: Weights | None = None
@@ -63,7 +64,7 @@ class Pretrain(Slides, Recipe):
     checkpoint_every: float = Field(default=300, ge=0)
 
 
-class Cohort(Slides):
+class CohortPlan(Slides):
     """The options of `featstore extract` and `featstore train` that belong to one cohort."""
 
     annotations: File | None = None
@@ -122,7 +123,7 @@ class Plan(Options):
     pretrain: Pretrain | None = None
     finetune: FinetuneRecipe = FinetuneRecipe()
     heads: Heads = Heads()
-    cohorts: dict[str, Cohort] = Field(min_length=1)
+    cohorts: dict[str, CohortPlan] = Field(min_length=1)
 
     @property
     def pretrained(self) -> list[Method]:

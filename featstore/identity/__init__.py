@@ -1,0 +1,1 @@
+"""Which slides are the same slide, and which patients may be the same person."""

@@ -1,0 +1,55 @@
+"""One pass over the whole slide, which gives the tissue mask and the thumbnail."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from featstore.pixels.canvas import Canvas
+from featstore.pixels.tissue import MASK_MPP, find_tissue
+from featstore.slides.reader import Box
+from featstore.slides.slide import Slide
+
+THUMBNAIL_SIDE = 1024
+
+
+@dataclass(frozen=True)
+class Overview:
+    """Both pictures start at the slide's top left corner. `damage` is in microns."""
+
+    mask: np.ndarray
+    thumbnail: np.ndarray
+    thumbnail_mpp: float
+    damage: list[Box]
+
+
+def overview(slide: Slide) -> Overview:
+    # A small slide is read more finely than its mask needs, for the thumbnail's sake.
+    longest = max(slide.size_um)
+    mpp = next((m for m in (2, 4, 8) if longest / m <= THUMBNAIL_SIDE), MASK_MPP)
+    canvas = Canvas(slide, mpp)
+    rgb, damage = _read_mended(canvas, canvas.extent, slide.level_for(mpp))
+    shrink = math.ceil(max(rgb.shape) / THUMBNAIL_SIDE)
+    return Overview(
+        mask=find_tissue(_reduced(rgb, MASK_MPP // mpp)),
+        thumbnail=_reduced(rgb, shrink),
+        thumbnail_mpp=mpp * shrink,
+        damage=[Box(*(side * mpp for side in box)) for box in damage],
+    )
+
+
+def _read_mended(canvas: Canvas, box: Box, level: int) -> tuple[np.ndarray, list[Box]]:
+    """One corrupt tile of a coarse level hides millimetres of sound tissue: go a level down."""
+    rgb, damage = canvas.read(box, level)
+    if not damage or level == 0:
+        return rgb, damage
+    rgb, left = rgb.copy(), []
+    for part in filter(None, (hole & box for hole in damage)):
+        rgb[part.within(box)], still = _read_mended(canvas, part, level - 1)
+        left += still
+    return rgb, left
+
+
+def _reduced(rgb: np.ndarray, factor: int) -> np.ndarray:
+    return rgb if factor == 1 else np.array(Image.fromarray(rgb).reduce(factor))

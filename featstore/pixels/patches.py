@@ -1,0 +1,164 @@
+"""Cuts co-centred patches from canvas tiles, each decoded and normalised once for all scales."""
+
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featstore.encoders.device import Device
+from featstore.pixels.grid import PATCH_PX, footprint, touching
+from featstore.pixels.settings import StainChoice
+from featstore.pixels.stopwatch import Stopwatch
+from featstore.pixels.survey import Survey
+from featstore.slides.reader import WHITE, Box
+from featstore.stain.apply import Repainter
+from featstore.stain.reference import StainToolsNormaliser
+from featstore.store.space import scale_mpp
+
+_TILE = 896  # µm
+_BAND = 16  # tiles: a slide is swept in bands this wide, so the tiles held do not grow with it
+_STEP_ROWS = 32
+
+
+class Patches(NamedTuple):
+    """Per scale, (N, 3, 224, 224) float32 from 0 to 255, for these rows of the centres."""
+
+    rows: np.ndarray
+    pixels: dict[str, Tensor]
+
+
+def joined(parts: Iterable[Patches]) -> dict[str, Tensor]:
+    """Per scale, the pixels of all the parts in turn. Without any, there are no scales."""
+    cut = [part.pixels for part in parts]
+    return {scale: torch.cat([own[scale] for own in cut]) for scale in cut[0]} if cut else {}
+
+
+class _Tile(NamedTuple):
+    box: Box
+    images: dict[int, Tensor]
+    """By µm/px, (3, H, W) sums of canvas pixels."""
+    damage: list[Box]
+
+
+_Place = tuple[int, int, int]
+"""A band, a column and a row. A tile that two bands need is read twice rather than kept."""
+
+
+class _Step(NamedTuple):
+    rows: np.ndarray
+    tiles: dict[_Place, Box]
+    """What these rows need read of each tile."""
+
+
+class PatchCutter:
+    def __init__(
+        self,
+        scales: Sequence[str],
+        stain: StainChoice,
+        device: Device,
+        readers: Executor,
+        clock: Stopwatch | None = None,
+        *,
+        side_px: int = PATCH_PX,
+    ) -> None:
+        self._side = side_px
+        self._clock = clock or Stopwatch()
+        self._mpps = {scale: round(scale_mpp(scale)) for scale in scales}
+        self._reach = side_px * max(self._mpps.values())
+        self._target = stain.target
+        self._device = device
+        self._readers = readers
+        per_patch = stain.method == "staintools"
+        self._per_patch = StainToolsNormaliser(stain.target) if per_patch and stain.target else None
+
+    def cut(
+        self, survey: Survey, centers: np.ndarray, *, rough: bool = False
+    ) -> Generator[Patches, None, None]:
+        """The patches around (N, 2) grid centres in microns, less those that touch damaged pixels.
+
+        Tiles are read whole, since OpenSlide's blur of a coarse level depends on where a read
+        starts. `rough` reads only what the patches cover, for a sample that is not stored.
+        """
+        repaint = None
+        if survey.stain and self._target:
+            repaint = Repainter(survey.stain, self._target, self._device.torch)
+        steps = list(self._plan(centers, survey.canvas.extent, rough))
+        uses = Counter(key for step in steps for key in step.tiles)
+        needed: dict[_Place, Box] = {}
+        for key, part in (item for step in steps for item in step.tiles.items()):
+            needed[key] = needed.get(key, part) | part
+        unread = deque(uses)  # in the order of first use
+        tiles: dict[_Place, Future[_Tile]] = {}
+        seen: set[_Place] = set()
+        try:
+            for step in steps:
+                seen.update(step.tiles)
+                while unread and len(uses) - len(unread) < len(seen) + 2 * self._device.readers:
+                    key = unread.popleft()
+                    tiles[key] = self._readers.submit(self._load, survey, needed[key], repaint)
+                ready = [tiles[key].result() for key in step.tiles]
+                for key in step.tiles:
+                    uses[key] -= 1
+                    if not uses[key]:
+                        del tiles[key]
+                damage = (box for tile in ready for box in tile.damage)
+                rows = step.rows[~touching(centers[step.rows], self._reach, damage)]
+                if len(rows):
+                    pixels = {
+                        s: self._gather(ready, centers[rows], m) for s, m in self._mpps.items()
+                    }
+                    yield Patches(rows, pixels)
+        finally:
+            # The caller closes the slide next, so no read may still be under way.
+            for future in [future for future in tiles.values() if not future.cancel()]:
+                future.exception()
+
+    def _plan(self, centers: np.ndarray, extent: Box, rough: bool) -> Iterator[_Step]:
+        columns, rows = (centers // _TILE).T
+        order = np.lexsort((columns, rows, columns // _BAND))
+        breaks = np.flatnonzero(np.diff(centers[order] // _TILE, axis=0).any(axis=1)) + 1
+        whole = Box(0, 0, *(-(-side // 4) * 4 for side in extent[2:]))  # whole pixels at 2.5×
+        for group in np.split(order, breaks):
+            for start in range(0, len(group), _STEP_ROWS):
+                part = group[start : start + _STEP_ROWS]
+                area = footprint(centers[part], self._reach)
+                limit = (area & whole if rough else None) or whole
+                boxes = filter(None, (cell & limit for *_, cell in area.cells(_TILE, _TILE)))
+                band = int(columns[part[0]]) // _BAND
+                yield _Step(part, {(band, b.left // _TILE, b.top // _TILE): b for b in boxes})
+
+    def _load(self, survey: Survey, box: Box, repaint: Repainter | None) -> _Tile:
+        with self._clock("reading"):
+            rgb, damage = survey.canvas.read(box)
+            image = self._device.upload(np.moveaxis(rgb, 2, 0).copy())
+        with self._clock("stain"):
+            images = {1: repaint(image) if repaint else image}
+            for mpp in (2, 4):
+                if mpp <= max(self._mpps.values()):
+                    images[mpp] = _halved(images[mpp // 2])
+        return _Tile(box, {mpp: images[mpp] for mpp in self._mpps.values()}, damage)
+
+    def _gather(self, tiles: Sequence[_Tile], centers: np.ndarray, mpp: int) -> Tensor:
+        area = footprint(centers // mpp, self._side)
+        window = torch.full((3, *area.shape), float(WHITE * mpp**2), device=self._device.torch)
+        for tile in tiles:
+            box = Box(*(side // mpp for side in tile.box))
+            if part := box & area:
+                window[:, *part.within(area)] = tile.images[mpp][:, *part.within(box)]
+        if mpp > 1:
+            window /= mpp**2
+        corners = (centers // mpp - self._side // 2 - area[:2]).tolist()
+        side = self._side
+        patches = torch.stack([window[:, y : y + side, x : x + side] for x, y in corners])
+        with self._clock("stain"):
+            return self._per_patch(patches) if self._per_patch else patches
+
+
+def _halved(image: Tensor) -> Tensor:
+    """The 2 × 2 sums of (3, H, W), which are exact and half the size of float means."""
+    rows = image[:, ::2].short() + image[:, 1::2].short()
+    return rows[..., ::2] + rows[..., 1::2]

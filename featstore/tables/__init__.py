@@ -1,0 +1,1 @@
+"""Spreadsheets and manifests, and the slide and patient ids in them."""

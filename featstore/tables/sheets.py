@@ -1,0 +1,166 @@
+"""CSV, TSV and XLSX files as numbered rows of text. `tables` finds the columns in them."""
+
+import csv
+import datetime
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from featstore.errors import FeatstoreError
+from featstore.storage.files import METADATA
+from featstore.storage.places import files_at
+from featstore.store.catalog import Catalog
+from featstore.store.layout import LABELS
+
+MAX_BYTES = 200_000_000
+MAX_ROWS = 500_000
+MAX_COLUMNS = 100_000
+
+SEPARATORS = "\t,;|"  # tab first: in a table of one column, a comma is part of the value
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_ESCAPE = re.compile(rb"""((?:^|,)"?)'(?=[-=+@\t\r])""", re.MULTILINE)  # what `as_text` adds
+_SAVE_AS = 'Save it as "CSV UTF-8" or as XLSX.'
+
+Rows = Iterator[tuple[int, list[str]]]
+
+
+class TableError(FeatstoreError):
+    """A table cannot be read, lacks a column or contradicts itself."""
+
+
+class Sheet(NamedTuple):
+    """One way to read a file: a sheet of a workbook, or text split at one separator.
+
+    `glance` gives the rows without complaint, to look for the header; `rows` checks them.
+    """
+
+    title: str | None
+    glance: Callable[[], Rows]
+    rows: Callable[[], Rows]
+
+
+@contextmanager
+def open_sheets(path: Path) -> Iterator[list[Sheet]]:
+    """The candidates for the table in a file, told by content and not by extension."""
+    data = _content(path)
+    _within(path, len(data), MAX_BYTES, "bytes")
+    if data.startswith(b"PK\x03\x04"):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="openpyxl")  # about styles that it skips
+            with closing(_workbook(path, data)) as book:
+                shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+                readers = {sheet.title: partial(_sheet_rows, path, sheet) for sheet in shown}
+                yield [Sheet(title, rows, rows) for title, rows in readers.items()]
+        return
+    if b"\0" in data:
+        raise TableError(f"{path} is not UTF-8 text or an unprotected XLSX workbook. {_SAVE_AS}")
+    _within(path, max(data.count(b"\n"), data.count(b"\r")), MAX_ROWS, "rows")
+    splitters = (partial(_text_rows, path, data, separator) for separator in SEPARATORS)
+    yield [Sheet(None, partial(rows, False), partial(rows, True)) for rows in splitters]
+
+
+def as_text(cell: str) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell
+
+
+def from_text(cell: str) -> str:
+    """Undoes `as_text`."""
+    return cell[1:] if cell[:1] == "'" and cell[1:].startswith(FORMULA_STARTS) else cell
+
+
+def _content(path: Path) -> bytes:
+    """A pack stands for the label table in it."""
+    if (path / METADATA).is_file() or (path.suffix.lower() == ".zip" and path.is_file()):
+        pack = Catalog(files_at(path))
+        if LABELS not in pack.attachments:
+            raise TableError(f"{path} was packed without --labels. Give a table of its labels.")
+        return _ESCAPE.sub(rb"\1", pack.read(LABELS))
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise TableError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def _within(path: Path, found: int, limit: int, unit: str) -> None:
+    if found > limit:
+        raise TableError(
+            f"{path} has more than {limit:,} {unit}, the limit for a table. "
+            "Save a copy with only the rows and columns that you need."
+        )
+
+
+def _text_rows(path: Path, data: bytes, separator: str, strict: bool) -> Rows:
+    # Bytes that are not UTF-8 do no harm in a column that is not used; `tables` checks the rest.
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace", newline="")
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=strict)
+    number = 0
+    try:
+        for number, cells in enumerate(reader, 1):
+            _within(path, len(cells), MAX_COLUMNS, "columns")
+            if strict and any(_swallows_a_row(cell, separator, len(cells)) for cell in cells):
+                raise csv.Error("a quoted cell holds what looks like the next row")
+            yield number, cells
+    except csv.Error as error:
+        if strict:
+            raise TableError(
+                f"{path}, row {number + 1}: cannot tell where a cell ends ({error}). "
+                "Look for a stray quotation mark there."
+            ) from error
+
+
+def _swallows_a_row(cell: str, separator: str, columns: int) -> bool:
+    """Two ditto marks make valid CSV, with all that lies between them in one cell."""
+    opens_bare = cell[:1] in ("\r", "\n", separator) and "\n" in cell
+    return opens_bare and columns > 1 and cell.count(separator) >= columns - 1
+
+
+@contextmanager
+def _reading_workbook(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FeatstoreError, MemoryError):
+        raise
+    except Exception as error:  # zipfile, XML parsers and openpyxl raise many types for bad bytes
+        raise TableError(f"{path} is damaged, or is not an XLSX workbook. {_SAVE_AS}") from error
+
+
+def _workbook(path: Path, data: bytes) -> Any:
+    import openpyxl  # slow to import, and most tables are text
+
+    with _reading_workbook(path):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            unpacked = sum(part.file_size for part in archive.infolist())
+        _within(path, unpacked, MAX_BYTES, "bytes when unpacked")
+        return openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+
+
+def _sheet_rows(path: Path, sheet: Any) -> Rows:
+    sheet.reset_dimensions()  # some programs declare a wrong size, which would cut rows off
+    with _reading_workbook(path):
+        for number, cells in enumerate(sheet.iter_rows(), 1):
+            if any(texts := [_cell_text(cell) for cell in cells]):
+                _within(path, number, MAX_ROWS, "rows")
+                yield number, texts
+
+
+def _cell_text(cell: Any) -> str:
+    """A cell as the spreadsheet shows it, where that matters to an id or a label."""
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        padded = set(cell.number_format) == {"0"}  # 7 shown as 007
+        return str(int(value)).zfill(len(cell.number_format) if padded else 0)
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return str(value)

@@ -1,0 +1,74 @@
+"""Slide ids, and the other ways in which tables and annotation files name a slide."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from featstore.text import normalise
+
+# The double extensions come first, so that they are tried before their last part.
+SLIDE_EXTENSIONS = (
+    *(".ome.tif", ".ome.tiff", ".ome.btf", ".svs", ".tif", ".tiff", ".btf", ".ndpi", ".vms"),
+    *(".vmu", ".scn", ".mrxs", ".svslide", ".bif", ".czi", ".dcm", ".avs", ".qptiff"),
+)
+
+_EXTENSION = re.compile(f"(?<=.)({'|'.join(map(re.escape, SLIDE_EXTENSIONS))})$", re.IGNORECASE)
+_TCGA = re.compile(r"TCGA-(?P<site>[A-Z0-9]{2})-[A-Z0-9]{4}(?![A-Z0-9])", re.IGNORECASE)
+_TCGA_UUID = re.compile(r"[._-][0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
+_TCGA_GROUPS = (12, 15, 16)  # how long the barcodes of a patient, a sample and a vial are
+
+
+def slide_id(file_name: str) -> str:
+    """A slide file's name without its slide extension, and otherwise as it was typed."""
+    return _EXTENSION.sub("", file_name)
+
+
+class Barcode(NamedTuple):
+    """What a TCGA barcode tells: the patient, and the hospital (tissue source site)."""
+
+    patient: str
+    site: str
+
+
+def tcga_barcode(text: str) -> Barcode | None:
+    """The barcode that `text` starts with, if any."""
+    found = _TCGA.match(text)
+    return Barcode(found[0].upper(), found["site"].upper()) if found else None
+
+
+class SlideNames:
+    """Finds slides by the names that people give them."""
+
+    def __init__(self, slide_ids: Iterable[str]) -> None:
+        self._ids = set(slide_ids)
+        self._folded: dict[str, list[str]] = defaultdict(list)
+        self._barcodes: dict[str, list[str]] = defaultdict(list)
+        self._groups: dict[str, list[str]] = defaultdict(list)
+        for slide in sorted(self._ids):
+            key = normalise(slide_id(slide))
+            self._folded[key].append(slide)
+            if tcga_barcode(key):
+                self._barcodes[_TCGA_UUID.sub("", key)].append(slide)
+                for prefix in {key[:length] for length in _TCGA_GROUPS}:
+                    self._groups[prefix].append(slide)
+
+    def find(self, name: str) -> list[str]:
+        """The slides that `name` fits best. More than one means that it is ambiguous.
+
+        An id is tried as typed, then without folders and extension, then in any letter case, and
+        last as a TCGA barcode with the file's UUID missing on one side.
+        """
+        file_name = name.replace("\\", "/").rpartition("/")[2]
+        stem = slide_id(file_name)
+        for exact in (name, slide_id(name), file_name, stem):
+            if exact in self._ids:
+                return [exact]
+        key = normalise(stem)
+        if found := self._folded.get(key) or self._barcodes.get(key):
+            return found
+        return self._folded.get(_TCGA_UUID.sub("", key), []) if tcga_barcode(key) else []
+
+    def under(self, barcode: str) -> list[str]:
+        """All slides of the TCGA patient, sample or vial with this barcode."""
+        return self._groups.get(normalise(barcode), [])

@@ -1,0 +1,1 @@
+"""Several models on the same folds, and the paired differences between them."""

@@ -1,0 +1,117 @@
+"""A comparison as HTML, Markdown and CSV."""
+
+import re
+from collections.abc import Iterator
+from importlib.resources import files
+from typing import NamedTuple
+
+import jinja2
+
+from featstore_heads.comparison.table import AucTable, Cell, Comparison
+from featstore_heads.settings import ENSEMBLE
+from featstore_heads.tables import Row
+
+_READING = (
+    "Each AUC is the mean over the test folds. Brackets give 95% intervals from resampling the "
+    "patients, or the slides where no patient is known. All methods get the same resamplings, so "
+    "the differences are paired. Bold marks the highest AUC in a column, and a difference whose "
+    "interval leaves out zero. The intervals do not cover the luck of a training seed, and are not "
+    "corrected for the number of comparisons."
+)
+
+
+class Figure(NamedTuple):
+    value: str
+    interval: str
+    bold: bool
+
+
+class Grid(NamedTuple):
+    """One printed table. A cell is `None` where a method lacks that scale."""
+
+    caption: str
+    header: list[str]
+    rows: list[tuple[str, list[Figure | None]]]
+
+
+def grids(table: AucTable, *, differences: bool) -> Iterator[Grid]:
+    """By slide, and then by patch if that is known."""
+    names = ["Ensemble" if s == ENSEMBLE else s.replace("x", "×") for s in table.scales]
+    for level in ("slide", "patch"):
+        cells = [c for c in table.cells if c.level == level and bool(c.versus) == differences]
+        rows: dict[str, dict[str, Figure]] = {}
+        for cell in cells:
+            title = " − ".join(table.titles[name] for name in (cell.method, cell.versus) if name)
+            best = max(other.value for other in cells if other.scale == cell.scale)
+            rows.setdefault(title, {})[cell.scale] = _figure(cell, best)
+        if rows:
+            yield Grid(
+                f"{'Difference in AUC' if differences else 'AUC'} by {level}",
+                ["Methods" if differences else "Method", *names],
+                [(title, [own.get(s) for s in table.scales]) for title, own in rows.items()],
+            )
+
+
+def _figure(cell: Cell, best: float) -> Figure:
+    form = "+.3f" if cell.versus else ".3f"
+    value, low, high = (
+        format(round(n, 3) + 0.0, form).replace("-", "−") for n in (cell.value, cell.low, cell.high)
+    )
+    if cell.versus:
+        return Figure(value, f"({low} to {high})", round(cell.low, 3) * round(cell.high, 3) > 0)
+    return Figure(value, f"({low} to {high})", round(cell.value, 3) == round(best, 3))
+
+
+def _cohort_line(table: AucTable) -> str:
+    classes = ", ".join(f"{count:,} {name}" for name, count in table.slides.items())
+    return f"{sum(table.slides.values()):,} slides ({classes}), in {table.folds} test folds."
+
+
+def _all_grids(table: AucTable) -> list[Grid]:
+    return [*grids(table, differences=False), *grids(table, differences=True)]
+
+
+def csv_rows(comparison: Comparison, *, differences: bool) -> list[Row]:
+    rows = []
+    for table in comparison.tables.values():
+        for cell in (cell for cell in table.cells if bool(cell.versus) == differences):
+            row: Row = {"cohort": table.cohort, "method": cell.method}
+            row |= {"versus": cell.versus} if differences else {}
+            row |= {"scale": cell.scale, "level": cell.level}
+            row |= {"difference" if differences else "auc": cell.value}
+            rows.append(row | {"low": cell.low, "high": cell.high})
+            rows[-1] |= {"p": cell.p} if differences else {}
+    return rows
+
+
+def _plain(text: str) -> str:
+    """Text in which Markdown finds no markup."""
+    return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.split()))
+
+
+def markdown(comparison: Comparison) -> str:
+    def shown(figure: Figure | None) -> str:
+        if figure is None:
+            return "–"
+        return f"{f'**{figure.value}**' if figure.bold else figure.value} {figure.interval}"
+
+    lines = ["# Comparison of methods", "", _READING, ""]
+    for table in comparison.tables.values():
+        lines += [f"## {_plain(table.cohort)}", "", _plain(_cohort_line(table)), ""]
+        for caution in table.cautions:
+            lines += [f"> {_plain(caution)}", ""]
+        for grid in _all_grids(table):
+            rows = [[_plain(title), *map(shown, figures)] for title, figures in grid.rows]
+            rule = ["---"] * len(grid.header)
+            lines += [f"### {grid.caption}", ""]
+            lines += [*(f"| {' | '.join(row)} |" for row in (grid.header, rule, *rows)), ""]
+    lines += ["## Training", "", *(f"- {_plain(line)}" for line in comparison.budget), ""]
+    return "\n".join(lines)
+
+
+def html(comparison: Comparison) -> str:
+    source = files(__package__).joinpath("comparison.html.jinja").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(source).render(
+        comparison=comparison, reading=_READING, grids=_all_grids, cohort_line=_cohort_line
+    )

@@ -1,0 +1,165 @@
+"""AUCs of several methods on the same folds, and the paired differences between them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from featstore.errors import FeatstoreError
+from featstore.store.space import ordered_scales
+from featstore.text import some
+from featstore_heads import metrics
+from featstore_heads.evaluation.summary import Bootstrap, Estimate, Tested
+from featstore_heads.outcomes import Outcome
+from featstore_heads.settings import ENSEMBLE
+
+
+@dataclass(frozen=True)
+class HeldOutSlide:
+    """`person` is the patient. Where none is known, a slide and its copies stand for one."""
+
+    id: str
+    fingerprint: str = field(compare=False)  # of imported vectors, it differs with the encoder
+    label: int
+    person: str
+
+
+@dataclass(frozen=True)
+class HeldOutCase:
+    """A slide as the fold that tested it saw it. Without a store, `outcome` has no locations."""
+
+    subject: HeldOutSlide
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class MethodPredictions:
+    """One method's held-out predictions: for each fold, its slides in the order of their ids."""
+
+    title: str
+    classes: Sequence[str]
+    folds: Sequence[Sequence[HeldOutCase]]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A method's AUC, or with `versus` its AUC less that method's, and the 95% interval."""
+
+    method: str
+    versus: str | None
+    scale: str
+    level: str
+    value: float
+    low: float
+    high: float
+    p: float | None = None
+
+
+@dataclass(frozen=True)
+class AucTable:
+    """One cohort's results. `slides` counts each class, and `titles` names each method."""
+
+    cohort: str
+    slides: dict[str, int]
+    folds: int
+    titles: dict[str, str]
+    scales: list[str]
+    cells: list[Cell]
+    cautions: list[str] = field(default_factory=list)
+
+    @property
+    def auc(self) -> dict[str, dict[str, dict[str, float]]]:
+        """By method, scale and level."""
+        found: dict[str, dict[str, dict[str, float]]] = {}
+        for cell in self.cells:
+            if cell.versus is None:
+                found.setdefault(cell.method, {}).setdefault(cell.scale, {})[cell.level] = (
+                    cell.value
+                )
+        return found
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`budget` says how each method was trained. `errors` tells of slides that were left out."""
+
+    out: Path
+    tables: dict[str, AucTable]
+    budget: list[str]
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def page(self) -> Path:
+        return self.out / "comparison.html"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "auc": {name: table.auc for name, table in self.tables.items()},
+            "cautions": {name: table.cautions for name, table in self.tables.items()},
+            "budget": self.budget,
+            "errors": self.errors,
+            "page": str(self.page),
+        }
+
+
+def tabulate(
+    cohort: str, entries: Mapping[str, MethodPredictions], seed: int, cautions: list[str]
+) -> AucTable:
+    """All methods are measured on the same resampled patients, so their differences are paired."""
+    first, *others = entries.values()
+    for other in others:
+        _require_paired(first, other)
+    # The bootstrap asks of a case only what `HeldOutCase` has.
+    tested = {name: cast(Tested, entry.folds) for name, entry in entries.items()}
+    bootstrap = Bootstrap(cast(Tested, first.folds), seed)
+    cells, measured = [], {}
+    for name, entry in entries.items():
+        outcome = entry.folds[0][0].outcome
+        for level, scales in (("patch", outcome.locations), ("slide", outcome.pooled)):
+            for scale in scales:
+                auc, draws = bootstrap.measure(tested[name], scale, level, [metrics.roc_area])[0]
+                cells.append(Cell(name, None, scale, level, auc.value, auc.low, auc.high))
+                measured[name, scale, level] = auc.value, draws
+    for versus, name in combinations(entries, 2):
+        for (method, scale, level), (ours, our_draws) in measured.items():
+            if method == name and (versus, scale, level) in measured:
+                theirs, their_draws = measured[versus, scale, level]
+                gain = Estimate.of(ours - theirs, our_draws - their_draws)
+                p = metrics.two_sided_p(our_draws - their_draws)
+                cells.append(Cell(name, versus, scale, level, gain.value, gain.low, gain.high, p))
+    labels = {case.subject.id: case.subject.label for fold in first.folds for case in fold}
+    counts = np.bincount(list(labels.values()), minlength=len(first.classes)).tolist()
+    return AucTable(
+        cohort,
+        dict(zip(first.classes, counts, strict=True)),
+        len(first.folds),
+        {name: entry.title for name, entry in entries.items()},
+        [*ordered_scales({cell.scale for cell in cells} - {ENSEMBLE}), ENSEMBLE],
+        cells,
+        cautions,
+    )
+
+
+def _require_paired(a: MethodPredictions, b: MethodPredictions) -> None:
+    def cases(entry: MethodPredictions) -> set[tuple[HeldOutSlide, int]]:
+        return {(case.subject, n) for n, fold in enumerate(entry.folds) for case in fold}
+
+    def differing(ours: set[HeldOutSlide], theirs: set[HeldOutSlide]) -> str:
+        return some(sorted({slide.id for slide in ours ^ theirs}))
+
+    ours, theirs = cases(a), cases(b)
+    if list(a.classes) != list(b.classes):
+        problem = f"their classes are {', '.join(a.classes)} and {', '.join(b.classes)}"
+    elif slides := differing({slide for slide, _ in ours}, {slide for slide, _ in theirs}):
+        problem = f"their slides, labels or patients differ ({slides})"
+    elif ours != theirs:
+        problem = "their folds differ"
+    else:
+        return
+    raise FeatstoreError(
+        f"{a.title} and {b.title} cannot be compared in pairs: {problem}. Train both on the same "
+        "slides and labels, one of them with --folds-from the other."
+    )

@@ -1,0 +1,1 @@
+"""The slides, rows and folds of an experiment."""

@@ -1,0 +1,183 @@
+"""The slides, rows and labels of one experiment."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from featstore.errors import FeatstoreError, SettingsError
+from featstore.identity.origins import slide_origins
+from featstore.store import Store, StoredSlide
+from featstore.store.compatibility import require_same_features
+from featstore.store.regions import TISSUE, resolve_region, rows_in_region
+from featstore.tables.patients import own_id, seen_in_pretraining
+from featstore.text import normalise, some
+from featstore_heads.data.bags import Bag
+from featstore_heads.data.sources import gather_slides, recorded_patients
+from featstore_heads.labels import Cohort, LabelSource, match_labels, match_patients, patient_key
+from featstore_heads.settings import AUTO, PathLike, as_list
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A labelled slide. `rows` are the positions of its rows that lie in the region."""
+
+    slide: StoredSlide
+    rows: np.ndarray
+    label: int
+    patient: str | None
+    site: str | None
+    origin: str | None = None
+    content: str | None = None
+    """Stands for its features: a pseudonymized copy has them too, but not its fingerprint."""
+
+    @property
+    def id(self) -> str:
+        return self.slide.id
+
+    @property
+    def person(self) -> str:
+        """The patient, or the slide's content where no patient is known."""
+        if self.patient:
+            return f"patient {patient_key(self.patient)}"
+        return f"slide {self.slide.record.fingerprint}"
+
+    @property
+    def bag(self) -> Bag:
+        return Bag(self.slide, self.rows, self.label, self.person)
+
+    @property
+    def has_all_tissue(self) -> bool:
+        return rows_in_region(self.slide, TISSUE) is not None
+
+
+@dataclass(frozen=True)
+class Study:
+    """`slides` and `patients` cover every slide of the stores, with or without a label."""
+
+    stores: Sequence[Store]
+    scales: list[str]
+    region: str
+    cohort: Cohort
+    subjects: list[Subject]
+    slides: dict[str, StoredSlide]
+    patients: dict[str, str]
+    origins: dict[str, str]
+
+
+def label_source(
+    labels: PathLike,
+    target: str | None,
+    slide_table: PathLike | None,
+    columns: tuple[str | None, str | None, str | None],
+    positive: str | None,
+    ignore_label: str | Iterable[str],
+) -> LabelSource:
+    """From the options that `train` and `score` share. `columns` are of slides, patients, sites."""
+    return LabelSource(
+        table=Path(labels),
+        target=target,
+        slide_table=None if slide_table is None else Path(slide_table),
+        slide_column=columns[0],
+        patient_column=columns[1],
+        site_column=columns[2],
+        positive=None if positive is None else str(positive),
+        ignore_labels=tuple(str(label) for label in as_list(ignore_label)),
+    )
+
+
+def region_rows(slide: StoredSlide, region: str, min_fraction: float) -> np.ndarray | str:
+    """The positions of the slide's rows in the region, or the reason why it has none."""
+    inside = rows_in_region(slide, region, min_fraction)
+    if inside is None:
+        return "extracted with --regions-only" if region == TISSUE else f"no {region!r} outline"
+    return np.flatnonzero(inside) if inside.any() else f"no location inside its {region!r} outline"
+
+
+def subjects_of(
+    cohort: Cohort,
+    slides: Mapping[str, StoredSlide],
+    rows: Mapping[str, np.ndarray],
+    origins: Mapping[str, str],
+    sites: Mapping[str, str],
+    scales: Sequence[str],
+) -> list[Subject]:
+    """The cohort's slides in the order of their ids. `sites` stand in where it gives none."""
+    return [
+        Subject(
+            slides[slide],
+            rows[slide],
+            found.label,
+            found.patient,
+            found.site or sites.get(slide),
+            origins.get(slide),
+            slides[slide].record.content(scales),
+        )
+        for slide, found in sorted(cohort.slides.items())
+    ]
+
+
+def assemble(
+    stores: Sequence[Store],
+    scales: list[str],
+    source: LabelSource,
+    region: str | None,
+    min_fraction: float,
+) -> Study:
+    first, *others = stores
+    for store in others:
+        require_same_features(first, store, scales)
+    slides, rowless = gather_slides(stores)
+    recorded = recorded_patients(slides.values())
+    origins, sites = slide_origins(stores)
+    cohort = match_labels(slides, source, patients=recorded, origins=origins)
+    _refuse_relabelled_copies(cohort, slides, scales)
+
+    if region is not None and normalise(region) == AUTO:
+        raise SettingsError(
+            f"--region {AUTO} is for scoring. Train on an outlined region, which also trains the "
+            "detector that it uses."
+        )
+    region = resolve_region(slides.values(), region)
+    found = {slide: region_rows(slides[slide], region, min_fraction) for slide in cohort.slides}
+    cohort = cohort.without(rowless | {s: why for s, why in found.items() if isinstance(why, str)})
+    rows = {slide: rows for slide, rows in found.items() if not isinstance(rows, str)}
+    patients = match_patients(slides, source, patients=recorded, origins=origins)
+    subjects = subjects_of(cohort, slides, rows, origins, sites, scales)
+    return Study(stores, scales, region, cohort, subjects, slides, patients, origins)
+
+
+def _refuse_relabelled_copies(
+    cohort: Cohort, slides: Mapping[str, StoredSlide], scales: Sequence[str]
+) -> None:
+    copies = defaultdict(list)
+    for slide in cohort.slides:
+        record = slides[slide].record
+        for mark in {record.fingerprint, record.content(scales)}:
+            copies[mark].append(slide)
+    for names in copies.values():
+        if len({cohort.slides[slide].label for slide in names}) > 1:
+            labels = some(f"{s} ({cohort.classes[cohort.slides[s].label]})" for s in names)
+            raise FeatstoreError(
+                f"One slide is stored under several names with different labels: {labels}. "
+                "Correct the label table, or remove the wrong name from it."
+            )
+
+
+def pretraining_overlap(study: Study) -> list[str]:
+    """The labelled slides that a self-trained encoder saw, or whose patient it saw."""
+    tests = [seen_in_pretraining(store.header) for store in study.stores]
+    own = {name: own_id(found, study.origins.get(name)) for name, found in study.patients.items()}
+    slides = {
+        name
+        for name, slide in study.slides.items()
+        if any(was_seen(slide.record, own.get(name)) for was_seen in tests)
+    }
+    patients = {patient_key(study.patients[slide]) for slide in slides & study.patients.keys()}
+    return [
+        subject.id
+        for subject in study.subjects
+        if subject.id in slides or (subject.patient and patient_key(subject.patient) in patients)
+    ]

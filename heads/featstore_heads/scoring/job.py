@@ -1,0 +1,253 @@
+"""`score`: a trained model on the slides of any store of its feature space."""
+
+import warnings
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
+from featstore.identity.origins import slide_origins
+from featstore.store.compatibility import require_same_features
+from featstore.store.regions import TISSUE
+from featstore.tables.patients import told_apart
+from featstore.tables.slide_ids import tcga_barcode
+from featstore_heads import tables
+from featstore_heads.data.sources import Stores, gather_slides, open_stores, recorded_patients
+from featstore_heads.data.study import label_source, region_rows, subjects_of
+from featstore_heads.evaluation.results import Results
+from featstore_heads.labels import Cohort, match_labels, match_patients
+from featstore_heads.model import Manifest, Model
+from featstore_heads.progress import Clock
+from featstore_heads.scoring.ensemble import Acquaintance, Ensemble, Scored
+from featstore_heads.scoring.external import validate
+from featstore_heads.scoring.locations import Heatmaps, location_rows
+from featstore_heads.scoring.region_rule import choose_rule, refusal
+from featstore_heads.settings import AUTO, ENSEMBLE, Log, PathLike, silent
+from featstore_heads.trainers.interface import Head
+from featstore_heads.training.job import TrainResult
+
+
+@dataclass(frozen=True)
+class ScoreResult:
+    """`rows` are those of the table at `out`. `refused` and `empty` slides have none.
+
+    `validation` and `report` are set when labels were given for slides that training never saw.
+    """
+
+    out: Path
+    positive: str | None
+    region: str
+    rows: list[tables.Row] = field(repr=False)
+    refused: dict[str, str]
+    empty: dict[str, str]
+    validation: Results | None = None
+    report: Path | None = None
+    cautions: list[str] = field(default_factory=list)
+
+    @property
+    def slides(self) -> int:
+        return len(self.rows)
+
+    @property
+    def auc(self) -> dict[str, dict[str, float]] | None:
+        return self.validation.auc if self.validation else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "slides": self.slides,
+            "positive": self.positive,
+            "region": self.region,
+            "out": str(self.out),
+            "in_training": [
+                row["slide"] for row in self.rows if row["in_training"] in ("slide", "patient")
+            ],
+            "cautions": self.cautions,
+            "unlike_training": [row["slide"] for row in self.rows if row["unlike_training"]],
+            "refused": self.refused,
+            "empty": self.empty,
+            "auc": self.auc,
+            "validation": self.validation.to_json() if self.validation else None,
+            "report": str(self.report) if self.report else None,
+        }
+
+
+def score(
+    model: PathLike | TrainResult,
+    stores: Stores,
+    *,
+    out: PathLike,
+    region: str | None = None,
+    min_region_fraction: float | None = None,
+    labels: PathLike | None = None,
+    target: str | None = None,
+    slide_table: PathLike | None = None,
+    slide_column: str | None = None,
+    patient_column: str | None = None,
+    site_column: str | None = None,
+    positive: str | None = None,
+    ignore_label: str | Iterable[str] = (),
+    independent: bool = False,
+    heatmaps: PathLike | None = None,
+    locations: PathLike | None = None,
+    head: Head | None = None,
+    log: Log = silent,
+) -> ScoreResult:
+    """Score every slide with the mean of the model's folds, and write a row for each to `out`.
+
+    The keywords are the options of `featstore score`. A slide that cannot be scored is listed in
+    the result's `refused`; if none can, that is an error. `head` loads a head of your own.
+    """
+    trained = model if isinstance(model, TrainResult) else None
+    saved = Model(model.model if isinstance(model, TrainResult) else model)
+    manifest, opened = saved.manifest, open_stores(stores)
+    for store in opened:
+        require_same_features(saved, store, manifest.scales)
+    packs = [saved.name, *(store.location for store in opened)]
+    paths = _output_paths(out, locations, inputs=[labels, slide_table, *packs])
+    damage: dict[str, str] = {}
+    slides, empty = gather_slides(opened, damage)
+    rule = choose_rule(saved, slides, region)
+    if min_region_fraction is None:
+        min_region_fraction = manifest.settings.min_region_fraction
+
+    patients, (origins, sites) = recorded_patients(slides.values()), slide_origins(opened)
+    # A table may also name the patients of training slides that are not in these stores.
+    cohort, absent = None, {member.id for member in saved.roster.slides} - slides.keys()
+    if table := labels or slide_table:
+        source = label_source(
+            table,
+            (target or manifest.settings.target) if labels else None,
+            slide_table if labels else None,
+            (slide_column, patient_column, site_column),
+            positive,
+            ignore_label,
+        )
+        if labels:
+            cohort = match_labels(
+                slides, source, classes=manifest.classes, patients=patients, origins=origins
+            )
+        patients = match_patients(absent, source) | match_patients(
+            slides, source, patients=patients, origins=origins
+        )
+    patients = {s: code.patient for s in slides if (code := tcga_barcode(s))} | patients
+    patients |= told_apart({s: patients[s] for s in slides if s in patients}, origins)
+
+    searched = TISSUE if rule == AUTO else rule
+    found = {}
+    for name, slide in slides.items():
+        try:
+            found[name] = region_rows(slide, searched, min_region_fraction)
+        except DamagedStoreError as error:
+            damage[name] = str(error)
+    refused = {name: why for name, why in found.items() if isinstance(why, str)}
+    wanted = {name: rows for name, rows in found.items() if not isinstance(rows, str)}
+    if refused:
+        message = refusal(refused, manifest, rule)
+        if not wanted:
+            raise FeatstoreError(message)
+        _warn(message, log)
+    if not wanted:
+        raise DamagedStoreError("\n".join(damage.values()))
+    for why in damage.values():
+        _warn(why, log)
+    refused |= damage
+
+    ensemble = Ensemble(
+        saved, trained.head if trained else head, trained.unsaved if trained else {}
+    )
+    acquaintance = Acquaintance(saved.roster.slides, slides, patients, origins, manifest.scales)
+    doubts = acquaintance.doubts(slides)
+    unseen = "no" if saved.roster.slides else "unknown"
+    rows: list[tables.Row] = []
+    clock, kept = Clock(len(wanted), "slides", log), {}
+    with ExitStack() as files:
+        score_table = files.enter_context(tables.whole_file(paths[0]))  # so it is put there last
+        location_table = files.enter_context(tables.whole_file(paths[1])) if locations else None
+        maps = None
+        if heatmaps:
+            maps = files.enter_context(Heatmaps(Path(heatmaps).expanduser(), manifest.classes))
+        for name, positions in wanted.items():
+            slide = slides[name]
+            try:
+                scored = ensemble.score(slide, rule, positions, *acquaintance.of(slide))
+                if maps:
+                    maps.add(slide, scored.outcome)
+                if location_table:
+                    own = location_rows(slide, scored.outcome, manifest.classes)
+                    tables.append_rows(location_table, own, header=not rows)
+            except DamagedStoreError as error:
+                if len(wanted.keys() - refused.keys()) == 1:
+                    raise
+                refused[name] = str(error)
+                _warn(str(error), log)
+                continue
+            rows.append(_row(name, scored, manifest, rule, patients.get(name), cohort, unseen))
+            if cohort and name in cohort.slides:
+                kept[name] = scored
+            clock.advance()
+        tables.append_rows(score_table, rows, header=True)
+
+    validation, report = None, paths[0].with_suffix(".report.html")
+    if cohort:
+        seen = {name: "seen in training" for name, scored in kept.items() if scored.seen}
+        cohort = cohort.without(dict.fromkeys(refused, "could not be scored") | seen)
+        log(cohort.summary())
+        used = {name: scored.outcome.rows for name, scored in kept.items()}
+        subjects = subjects_of(cohort, slides, used, origins, sites, manifest.scales)
+        validation = validate(manifest, rule, cohort, subjects, kept, report, doubts, log)
+    for doubt in doubts if validation is None else ():  # otherwise they are among its cautions
+        log(f"Caution: {doubt}")
+    return ScoreResult(
+        paths[0],
+        manifest.positive,
+        rule,
+        rows,
+        refused,
+        empty,
+        validation,
+        report if validation else None,
+        doubts,
+    )
+
+
+def _output_paths(*outputs: PathLike | None, inputs: list[PathLike | None]) -> list[Path]:
+    paths = [Path(path).expanduser() for path in outputs if path is not None]
+    taken = {Path(path).expanduser().resolve() for path in inputs if path is not None}
+    for path in paths:
+        if path.resolve() in taken or (path.exists() and not path.is_file()):
+            raise SettingsError(
+                f"{path} is a folder, or a file that this command already uses. "
+                "Give the name of a new CSV file."
+            )
+        taken.add(path.resolve())
+    return paths
+
+
+def _warn(message: str, log: Log) -> None:
+    if log is silent:
+        warnings.warn(message, stacklevel=3)
+    log(message)
+
+
+def _row(
+    name: str,
+    scored: Scored,
+    manifest: Manifest,
+    rule: str,
+    patient: str | None,
+    cohort: Cohort | None,
+    unseen: str,
+) -> tables.Row:
+    pooled, classes = scored.outcome.pooled, manifest.classes
+    row = {"slide": name} | tables.probability_cells(pooled)
+    row |= tables.decision_cells(pooled[ENSEMBLE], scored.decision, classes)
+    row |= {"locations": len(scored.outcome.rows), "region": rule}
+    if rule == AUTO:
+        row["region_found"] = scored.region_found
+    row |= {"unlike_training": scored.distance > 1, "distance": round(scored.distance, 3)}
+    row |= {"in_training": scored.seen or unseen, "patient": patient}
+    if cohort:
+        row["label"] = classes[cohort.slides[name].label] if name in cohort.slides else None
+    return row

@@ -1,0 +1,197 @@
+"""Fits a head per scale and fold, and predicts the slides that it held out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+import safetensors.numpy
+
+from featstore.errors import FeatstoreError
+from featstore.store.documents import checksum
+from featstore.store.regions import TISSUE
+from featstore.validated import Frozen
+from featstore_heads.data.bags import Bag, Bags, Part, mean_row, scatter_share
+from featstore_heads.data.folds import Fold, parts_of
+from featstore_heads.data.rows import RowReader
+from featstore_heads.data.study import Study, Subject
+from featstore_heads.model import pack_tensors, seal, unseal, weights_name
+from featstore_heads.progress import Clock
+from featstore_heads.settings import Log
+from featstore_heads.trainers.interface import Curve, Head, Job, Prediction, Predictor, predict
+from featstore_heads.trainers.linear import Linear
+from featstore_heads.training.draft import PROGRESS, Draft
+
+
+class Receipt(Frozen):
+    """Written last for a fit, with the checksums of its files."""
+
+    files: dict[str, str]
+    curve: Curve | None
+
+
+@dataclass
+class Fitted:
+    """One scale's head in one fold, and what it says of the slides that it did not train on.
+
+    With a detector the predictions cover all of a slide's rows, and otherwise those of its region.
+    """
+
+    files: dict[str, str] = field(default_factory=dict)
+    curve: Curve | None = None
+    unsaved: Predictor | None = None
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def prediction(self, subject: int) -> Prediction:
+        return Prediction(self.arrays[f"p{subject}"], self.arrays.get(f"attention{subject}"))
+
+    def inside(self, subject: int) -> np.ndarray:
+        """The detector's probability that each row is in the region."""
+        return self.arrays[f"inside{subject}"]
+
+    def mean(self, subject: int) -> np.ndarray:
+        """The mean vector of a slide that the first repeat tested."""
+        return self.arrays[f"mean{subject}"]
+
+
+Fits = dict[tuple[str, str], Fitted]
+"""By scale and fold name."""
+
+
+def region_bags(subject: Subject) -> list[Bag]:
+    """For the detector: the rows outside (0) and inside (1) the region, if the slide has both."""
+    outside = np.setdiff1d(np.arange(len(subject.slide)), subject.rows, assume_unique=True)
+    if not len(outside) or not subject.has_all_tissue:
+        return []
+    sides = enumerate([outside, subject.rows])
+    return [Bag(subject.slide, rows, side, subject.person) for side, rows in sides]
+
+
+def can_detect(study: Study, folds: Sequence[Fold]) -> bool:
+    """Whether every fold has outlines, and tissue around them, to train and validate on."""
+    if study.region == TISSUE:
+        return False
+    usable = np.array([bool(region_bags(subject)) for subject in study.subjects])
+    return all(usable[fold.train].any() and usable[fold.validation].any() for fold in folds)
+
+
+def _splitter(
+    bags: Sequence[list[Bag]], folds: Sequence[Fold], reader: RowReader, classes: int
+) -> Callable[[Fold], tuple[Bags, Bags]]:
+    """Gives a fold's training and validation bags, made of parts that all `folds` share."""
+    share = scatter_share([len(bag.rows) for own in bags for bag in own])
+    parts = {
+        members[0]: Part(own, reader, share)
+        for members in parts_of(folds)
+        if (own := [bag for subject in members for bag in bags[subject]])
+    }
+
+    def among(mask: np.ndarray) -> Bags:
+        return Bags([part for subject, part in parts.items() if mask[subject]], classes)
+
+    return lambda fold: (among(fold.train), among(fold.validation))
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    study: Study
+    folds: Sequence[Fold]
+    head: Head
+    detect: bool
+    seed: int
+    draft: Draft
+
+    def run(self, budget: int, log: Log) -> Fits:
+        """One scale at a time, so that its rows are read as seldom as the budget allows."""
+        keys = [(scale, fold.name) for scale in self.study.scales for fold in self.folds]
+        fits = {key: fitted for key in keys if (fitted := self._finished(*key))}
+        if fits:
+            log(f"Resuming: {len(fits)} of {len(keys)} fits were already done.")
+        clock = Clock(len(keys) - len(fits), "fits", log)
+        subjects, classes = self.study.subjects, len(self.study.cohort.classes)
+        labelled = [[subject.bag] for subject in subjects]
+        outlined = [region_bags(subject) for subject in subjects] if self.detect else []
+        for scale in self.study.scales:
+            reader = RowReader(scale, budget)
+            for _, grouped in groupby(self.folds, lambda fold: fold.repeat):
+                folds = list(grouped)
+                split = _splitter(labelled, folds, reader, classes)
+                split_regions = _splitter(outlined, folds, reader, 2) if self.detect else None
+                for fold in (fold for fold in folds if (scale, fold.name) not in fits):
+                    regions = split_regions(fold) if split_regions else None
+                    fits[scale, fold.name] = self._fit(reader, fold, split(fold), regions, clock)
+                    clock.advance()
+        return fits
+
+    def _fit(
+        self,
+        reader: RowReader,
+        fold: Fold,
+        bags: tuple[Bags, Bags],
+        regions: tuple[Bags, Bags] | None,
+        clock: Clock,
+    ) -> Fitted:
+        scale = reader.scale
+        entropy = [self.seed, fold.repeat, fold.number, *scale.encode()]
+        job = Job(int(np.random.SeedSequence(entropy).generate_state(1)[0]), clock.within)
+        fit = self.head.fit(*bags, job)
+        fitted, files, detector = Fitted(curve=fit.curve, unsaved=fit.predictor), {}, None
+        if fit.predictor is None:
+            files[weights_name("heads", scale, fold.name)] = pack_tensors(fit.tensors)
+        if regions:
+            tensors = Linear().fit(*regions, job).tensors
+            files[weights_name("detectors", scale, fold.name)] = pack_tensors(tensors)
+            detector = Linear().load(tensors)
+        predictor = fit.predictor or self.head.load(fit.tensors)
+        fitted.arrays = self._predict(reader, fold, predictor, detector)
+        fitted.files = {name: checksum(data) for name, data in files.items()}
+
+        stem, held_out = f"{PROGRESS}/{scale}-{fold.name}", pack_tensors(fitted.arrays)
+        listed = fitted.files | {f"{stem}.safetensors": checksum(held_out)}
+        self.draft.files.write(files)
+        # Not synced: after a crash the receipt's checksums tell whether they can be used.
+        (self.draft.root / f"{stem}.safetensors").write_bytes(held_out)
+        (self.draft.root / f"{stem}.json").write_bytes(seal(Receipt(files=listed, curve=fit.curve)))
+        return fitted
+
+    def _predict(
+        self, reader: RowReader, fold: Fold, predictor: Predictor, detector: Predictor | None
+    ) -> dict[str, np.ndarray]:
+        arrays = {}
+        held_out = np.flatnonzero(~fold.train)
+        slides = reader.read(self.study.subjects[index].slide for index in held_out)
+        for index, stored in zip(held_out, slides, strict=True):
+            subject = self.study.subjects[index]
+            rows = stored if detector else subject.bag.of(stored)
+            found = predict(predictor, rows)
+            self._check(found.probabilities, len(rows), subject.id)
+            arrays[f"p{index}"] = found.probabilities
+            if found.attention is not None:
+                arrays[f"attention{index}"] = found.attention
+            if detector:
+                arrays[f"inside{index}"] = predict(detector, rows).probabilities[:, 1].copy()
+            if fold.repeat == 1 and fold.test[index]:
+                arrays[f"mean{index}"] = mean_row(subject.bag.of(stored))
+        return arrays
+
+    def _check(self, probabilities: np.ndarray, rows: int, slide: str) -> None:
+        shape = (rows, len(self.study.cohort.classes))
+        if probabilities.shape != shape or not (abs(probabilities.sum(axis=1) - 1) < 0.01).all():
+            raise FeatstoreError(
+                f"The {self.head.name} head gave no valid probabilities for slide {slide}: they "
+                f"must have shape {shape}, not {probabilities.shape}, and be finite and sum to 1 "
+                "in each row. Check the head, or try --head linear."
+            )
+
+    def _finished(self, scale: str, fold: str) -> Fitted | None:
+        """What an earlier run of this job left, if all of it is whole."""
+        stem = f"{PROGRESS}/{scale}-{fold}"
+        try:
+            receipt = unseal(self.draft.files.read(f"{stem}.json") or b"", Receipt)
+        except ValueError:
+            return None
+        data = {name: self.draft.files.read(name) or b"" for name in receipt.files}
+        if {name: checksum(found) for name, found in data.items()} != receipt.files:
+            return None
+        arrays = safetensors.numpy.load(data.pop(f"{stem}.safetensors"))
+        return Fitted({name: receipt.files[name] for name in data}, receipt.curve, None, arrays)
