@@ -117,7 +117,9 @@ def _read_predictions(table: Path, model: Model) -> Iterator[tuple[str, HeldOutC
         for row in csv.DictReader(file):
             member = members[row["slide"]]
             person = patient_key(member.patient) if member.patient else copies[member.fingerprint]
-            slide = HeldOutSlide(member.id, member.fingerprint, labels[row["label"]], person)
+            slide = HeldOutSlide(
+                member.id, member.fingerprint, labels[row["label"]], person, person
+            )
             if len(classes) == 2:
                 columns = {scale: scale for scale in model.manifest.scales}
                 chances = {

@@ -25,6 +25,7 @@ class HeldOutSlide:
     fingerprint: str = field(compare=False)  # of imported vectors, it differs with the encoder
     label: int
     person: str
+    cluster: str
 
 
 @dataclass(frozen=True)

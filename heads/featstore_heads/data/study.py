@@ -45,6 +45,11 @@ class Subject:
         return f"slide {self.slide.record.fingerprint}"
 
     @property
+    def cluster(self) -> str:
+        """Shared by the slides that may be of one person. Intervals resample clusters."""
+        return self.person
+
+    @property
     def bag(self) -> Bag:
         return Bag(self.slide, self.rows, self.label, self.person)
 

@@ -59,10 +59,10 @@ def _resolutions(subjects: Sequence[Subject]) -> dict[str, str]:
 
 def _dealt(subjects: Sequence[Subject], labels: np.ndarray) -> list[np.ndarray]:
     """Folds of one external test set, so that no class share is judged on its own patients."""
-    people = sorted({s.person: s.label for s in subjects}.items(), key=lambda item: item[::-1])
+    people = sorted({s.cluster: s.label for s in subjects}.items(), key=lambda item: item[::-1])
     count = min(5, *Counter(label for _, label in people).values())
     number = {person: place % count for place, (person, _) in enumerate(people)}
-    folds = np.array([number[subject.person] for subject in subjects])
+    folds = np.array([number[subject.cluster] for subject in subjects])
     tests = (folds == fold for fold in range(count))
     return [test for test in tests if not test.all() and set(labels[test]) == set(labels)]
 

@@ -63,7 +63,7 @@ def evaluate(tested: Tested, cohort: Cohort, region: str, decision: Decision, se
     labels = [[case.subject.label for case in cases] for cases in tested]
     return Results(
         slides=len(subjects),
-        patients=len({subject.person for subject in subjects}) if known else None,
+        patients=len({subject.cluster for subject in subjects}) if known else None,
         classes=list(cohort.classes),
         positive=cohort.positive,
         region=region,

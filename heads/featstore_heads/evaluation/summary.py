@@ -74,15 +74,15 @@ class Bootstrap:
 
     def __init__(self, tested: Tested, seed: int) -> None:
         subjects = [case.subject for cases in tested for case in cases]
-        self._numbers = {p: n for n, p in enumerate(sorted({s.person for s in subjects}))}
+        self._numbers = {p: n for n, p in enumerate(sorted({s.cluster for s in subjects}))}
         sizes = np.bincount([subject.label for subject in subjects])
         strata = np.zeros(len(self._numbers), int)
         for subject in sorted(subjects, key=lambda s: (-sizes[s.label], s.label)):
-            strata[self._numbers[subject.person]] = subject.label  # the rarest class comes last
+            strata[self._numbers[subject.cluster]] = subject.label  # the rarest class comes last
         self.draws = metrics.draw_patients(strata, np.random.default_rng(seed))
 
     def patients(self, cases: Sequence[Case]) -> np.ndarray:
-        return np.array([self._numbers[case.subject.person] for case in cases])
+        return np.array([self._numbers[case.subject.cluster] for case in cases])
 
     def measure(
         self, tested: Tested, column: str, level: str, measures: Sequence[metrics.Measure]
