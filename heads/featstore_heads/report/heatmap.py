@@ -16,9 +16,9 @@ _TEXT = 14
 _INK = (30, 35, 42)
 
 
-def colours(probabilities: np.ndarray) -> np.ndarray:
-    """(N, 3) uint8."""
-    stops = np.linspace(0, 1, len(RAMP))
+def colours(probabilities: np.ndarray, centre: float = 0.5) -> np.ndarray:
+    """(N, 3) uint8. White is at the probability `centre`, such as a decision threshold."""
+    stops = np.interp(np.linspace(0, 2, len(RAMP)), (0, 1, 2), (0, centre, 1))
     channels = [np.interp(probabilities, stops, channel) for channel in zip(*RAMP, strict=True)]
     return np.stack(channels, axis=-1).round().astype(np.uint8)
 
@@ -36,11 +36,16 @@ def cell_size(slide: StoredSlide, centers: np.ndarray) -> np.ndarray:
 
 
 def panels(
-    slide: StoredSlide, rows: np.ndarray, values: Mapping[str, np.ndarray], side: int
+    slide: StoredSlide,
+    rows: np.ndarray,
+    values: Mapping[str, np.ndarray],
+    side: int,
+    centre: float = 0.5,
 ) -> dict[str, Image.Image]:
     """The tissue if there is a thumbnail, then one picture per (N,) `values` of the `rows`.
 
     Each shows the part of the slide that has locations, and is at most `side` pixels across.
+    White is at the probability `centre`.
     """
     centers = slide.centers
     cell = cell_size(slide, centers)
@@ -69,7 +74,7 @@ def panels(
         owner[top:bottom, left:right] = row
     covered = Image.fromarray(np.where(owner >= 0, round(255 * _OPACITY), 0).astype(np.uint8))
     for name, probabilities in values.items():
-        painted = Image.fromarray(colours(probabilities).take(owner, axis=0))
+        painted = Image.fromarray(colours(probabilities, centre).take(owner, axis=0))
         pictures[name] = Image.composite(painted, Image.fromarray(ground), covered)
     return pictures
 
