@@ -13,7 +13,6 @@ from featstore.exchange.selection import (
     Names,
     PathLike,
     choose_slides,
-    csv_bytes,
     read_facts,
 )
 from featstore.identity.origins import with_origins
@@ -27,6 +26,7 @@ from featstore.store.models import ModelFiles, open_store_or_model
 from featstore.store.records import Header, Pack
 from featstore.store.space import ScaleChoice
 from featstore.store.writing import outline_files
+from featstore.tables.csv_files import csv_bytes
 from featstore.tables.patients import seen_in_pretraining
 from featstore.validated import Frozen
 

@@ -5,11 +5,11 @@ from collections import defaultdict
 from pathlib import Path
 
 from featstore.errors import FeatstoreError
-from featstore.exchange.selection import Facts, csv_bytes
+from featstore.exchange.selection import Facts
 from featstore.storage.outputs import whole_file
 from featstore.tables.columns import TableError, read_table
+from featstore.tables.csv_files import csv_bytes
 from featstore.tables.patients import is_universal, patient_key
-from featstore.tables.sheets import from_text
 from featstore.text import normalise
 
 _COLUMNS = ("slide", "slide_pseudonym", "patient", "patient_pseudonym", "origin")
@@ -69,4 +69,4 @@ def _read(path: Path) -> list[tuple[str, ...]]:
         raise TableError(
             f"{path} is not a key that `pack` wrote, so it is left as it is. Give another --key."
         )
-    return [tuple(from_text(row.cells[name]) for name in _COLUMNS) for row in table.rows]
+    return [tuple(row.cells[name] for name in _COLUMNS) for row in table.rows]

@@ -1,9 +1,6 @@
 """Which slides go out, and what the user's tables say about them."""
 
-import csv
-import io
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +10,11 @@ from featstore.store import SlideRecord, Store
 from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, Table, TableError, read_table
 from featstore.tables.joining import agreed, join, known_patients
 from featstore.tables.patients import own_id
-from featstore.tables.sheets import as_text
 from featstore.tables.slide_ids import SlideNames
 from featstore.text import normalise, some
 
 PathLike = str | os.PathLike[str]
 Names = str | Iterable[str]
-
-_NO_FORMULA = re.compile(r"[+-]+|[+-][0-9.]+(e[+-]?[0-9]+)?", re.IGNORECASE)  # such as -1 or ++
 
 
 @dataclass(frozen=True)
@@ -101,14 +95,6 @@ def read_facts(
     }
     patients = {s: own_id(name, origins.get(s)) for s, name in joined.patients.items()}
     return Facts(patients, [tables[0].columns[role] for role in wanted], cells if chosen else {})
-
-
-def csv_bytes(rows: Iterable[Sequence[str]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [cell if _NO_FORMULA.fullmatch(cell) else as_text(cell) for cell in row] for row in rows
-    )
-    return text.getvalue().encode(errors="backslashreplace")
 
 
 def _is_table(text: str) -> bool:

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from featstore.tables.csv_files import unescape
 from featstore.tables.sheets import SEPARATORS, Sheet, TableError, open_sheets
 from featstore.text import normalise, some
 
@@ -97,12 +98,13 @@ def _find_header(path: Path, sheets: list[Sheet], roles: Mapping[str, Sequence[s
         for number, cells in islice(filled, HEADER_WITHIN):
             if (seen := seen + len(cells)) > _HEADER_CELLS:
                 break
-            keys = {_key(cell) for cell in cells if cell}
+            headings = [unescape(cell.strip()) for cell in cells]
+            keys = {_key(heading) for heading in headings if heading}
             hits = [not keys.isdisjoint(names) for names in wanted]
             # Distinct words, since data rows can be as wide as the header but seldom as wordy.
             words = sum(not key[:1].isdigit() for key in keys)
             merit = (hits[0] and sum(hits) > 1, sum(hits), words)
-            candidates.append(_Header(merit, sheet, number, [cell.strip() for cell in cells]))
+            candidates.append(_Header(merit, sheet, number, headings))
         if candidates:
             best.append(max(candidates, key=lambda header: header.merit))
     if not best:
@@ -140,7 +142,7 @@ def _rows(path: Path, header: _Header, places: dict[str, int], blank: dict[str, 
         if number <= header.number:
             continue
         picked = {role: cells[at].strip() for role, at in places.items() if at < len(cells)}
-        row = Row(path, number, blank | picked)
+        row = Row(path, number, blank | {role: unescape(cell) for role, cell in picked.items()})
         # In text, one separator too many moves every later cell under the wrong heading.
         if header.sheet.title is None and "".join(cells[width:]).strip():
             raise TableError(

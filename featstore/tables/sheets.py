@@ -3,7 +3,6 @@
 import csv
 import datetime
 import io
-import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
@@ -23,8 +22,6 @@ MAX_ROWS = 500_000
 MAX_COLUMNS = 100_000
 
 SEPARATORS = "\t,;|"  # tab first: in a table of one column, a comma is part of the value
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_ESCAPE = re.compile(rb"""((?:^|,)"?)'(?=[-=+@\t\r])""", re.MULTILINE)  # what `as_text` adds
 _SAVE_AS = 'Save it as "CSV UTF-8" or as XLSX.'
 
 Rows = Iterator[tuple[int, list[str]]]
@@ -65,23 +62,13 @@ def open_sheets(path: Path) -> Iterator[list[Sheet]]:
     yield [Sheet(None, partial(rows, False), partial(rows, True)) for rows in splitters]
 
 
-def as_text(cell: str) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell
-
-
-def from_text(cell: str) -> str:
-    """Undoes `as_text`."""
-    return cell[1:] if cell[:1] == "'" and cell[1:].startswith(FORMULA_STARTS) else cell
-
-
 def _content(path: Path) -> bytes:
     """A pack stands for the label table in it."""
     if (path / METADATA).is_file() or (path.suffix.lower() == ".zip" and path.is_file()):
         pack = Catalog(files_at(path))
         if LABELS not in pack.attachments:
             raise TableError(f"{path} was packed without --labels. Give a table of its labels.")
-        return _ESCAPE.sub(rb"\1", pack.read(LABELS))
+        return pack.read(LABELS)
     try:
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)

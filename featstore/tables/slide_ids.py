@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from featstore.tables.csv_files import unescape
 from featstore.text import normalise
 
 # The double extensions come first, so that they are tried before their last part.
@@ -41,11 +42,13 @@ class SlideNames:
     """Finds slides by the names that people give them."""
 
     def __init__(self, slide_ids: Iterable[str]) -> None:
-        self._ids = set(slide_ids)
+        ids = sorted(set(slide_ids))
+        # An id such as '-1, typed as it is, loses its apostrophe when the table is read.
+        self._ids = {unescape(slide): slide for slide in ids} | {slide: slide for slide in ids}
         self._folded: dict[str, list[str]] = defaultdict(list)
         self._barcodes: dict[str, list[str]] = defaultdict(list)
         self._groups: dict[str, list[str]] = defaultdict(list)
-        for slide in sorted(self._ids):
+        for slide in ids:
             key = normalise(slide_id(slide))
             self._folded[key].append(slide)
             if tcga_barcode(key):
@@ -63,7 +66,7 @@ class SlideNames:
         stem = slide_id(file_name)
         for exact in (name, slide_id(name), file_name, stem):
             if exact in self._ids:
-                return [exact]
+                return [self._ids[exact]]
         key = normalise(stem)
         if found := self._folded.get(key) or self._barcodes.get(key):
             return found

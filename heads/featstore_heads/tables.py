@@ -1,6 +1,5 @@
 """The CSV files that training and scoring write."""
 
-import csv
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,17 +9,11 @@ from typing import Any
 import numpy as np
 
 from featstore.storage import outputs
-from featstore.tables.sheets import as_text
+from featstore.tables.csv_files import csv_bytes, csv_text
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.settings import ENSEMBLE
 
 Row = dict[str, Any]
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return as_text(value) if isinstance(value, str) else value
 
 
 @contextmanager
@@ -31,16 +24,13 @@ def whole_file(path: Path) -> Iterator[io.TextIOBase]:
 
 
 def append_rows(file: io.TextIOBase, rows: Sequence[Row], *, header: bool) -> None:
-    writer = csv.writer(file, lineterminator="\n")
     if header:
-        writer.writerow(map(_cell, rows[0]))
-    writer.writerows(map(_cell, row.values()) for row in rows)
+        file.write(csv_text([rows[0].keys()]))
+    file.write(csv_text(row.values() for row in rows))
 
 
 def table_bytes(rows: Sequence[Row]) -> bytes:
-    text = io.StringIO()
-    append_rows(text, rows, header=True)
-    return text.getvalue().encode()
+    return csv_bytes([rows[0].keys(), *(row.values() for row in rows)])
 
 
 def shown_class(probabilities: np.ndarray) -> int:

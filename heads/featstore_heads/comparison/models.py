@@ -10,8 +10,8 @@ import numpy as np
 
 from featstore.errors import FeatstoreError, ModelError, SettingsError
 from featstore.store import Store
+from featstore.tables.csv_files import unescape
 from featstore.tables.patients import patient_key
-from featstore.tables.sheets import as_text
 from featstore_heads.comparison.files import write_comparison
 from featstore_heads.comparison.table import (
     Comparison,
@@ -110,15 +110,15 @@ def _unreadable(path: Path) -> ModelError:
 
 
 def _read_predictions(table: Path, model: Model) -> Iterator[tuple[str, HeldOutCase]]:
-    classes, members = model.manifest.classes, {as_text(m.id): m for m in model.roster.slides}
+    classes, members = model.manifest.classes, {m.id: m for m in model.roster.slides}
     copies = {member.fingerprint: f"slide {member.id}" for member in model.roster.slides}
-    labels = {as_text(name): label for label, name in enumerate(classes)}
+    labels = {name: label for label, name in enumerate(classes)}
     with table.open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
-            member = members[row["slide"]]
+            member = members[unescape(row["slide"])]
             person = patient_key(member.patient) if member.patient else copies[member.fingerprint]
             slide = HeldOutSlide(
-                member.id, member.fingerprint, labels[row["label"]], person, person
+                member.id, member.fingerprint, labels[unescape(row["label"])], person, person
             )
             if len(classes) == 2:
                 columns = {scale: scale for scale in model.manifest.scales}

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from featstore.tables.columns import SLIDE_COLUMNS, read_table
-from featstore.tables.sheets import as_text
 from featstore.tables.slide_ids import SlideNames
 from featstore.text import some
 from featstore_heads import tables
@@ -52,11 +51,10 @@ def read_folds(
         if role not in table.columns:
             raise table.no_column(roles[role], f"Give --folds-from a model's {FOLDS}.")
 
-    escaped = {as_text(subject.id): subject.id for subject in subjects}
-    names = SlideNames(escaped.values())
+    names = SlideNames(subject.id for subject in subjects)
     repeats: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
     for row in table.rows:
-        found = names.find(escaped.get(row.cells["slide"], row.cells["slide"]))
+        found = names.find(row.cells["slide"])
         if len(found) == 1 and row.cells["fold"]:
             first = repeats[row.cells["repeat"]].setdefault(found[0], row.cells)
             if first["fold"] != row.cells["fold"]:
