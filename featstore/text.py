@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")  # they come with pasted text
+_CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def normalise(text: str) -> str:
@@ -12,6 +13,11 @@ def normalise(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))
     return " ".join(text.split()).casefold()
+
+
+def printable(text: str) -> str:
+    """Text for a terminal or a page. Control characters but tabs and newlines show as escapes."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def some(items: Iterable[object], most: int = 5) -> str:

@@ -1,8 +1,9 @@
-"""What every command has: options from a TOML file, and completion of paths."""
+"""What every command has: options from a TOML file, each option once, and completion of paths."""
 
 import difflib
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,26 @@ def equipped(command: click.Command) -> click.Command:
     return command
 
 
+def refuse_repeats(ctx: click.Context, args: list[str]) -> None:
+    """click would keep the last value of a repeated option, and drop the others silently."""
+    _, _, given = ctx.command.make_parser(ctx).parse_args(list(args))
+    for param, times in Counter(given).items():
+        if times > 1 and not param.multiple:
+            raise click.UsageError(f"{param.opts[-1]} is given {times} times. {_once(param)}", ctx)
+
+
+def _once(param: click.Parameter) -> str:
+    if _takes_commas(param):
+        return "Give it once, with commas between the values."
+    if isinstance(param, click.Option) and param.is_flag:
+        return "Give it once."
+    return "Give it once. For several values, run the command once for each."
+
+
+def _takes_commas(param: click.Parameter) -> bool:
+    return "LIST" in (param.metavar or "")
+
+
 def _load(ctx: click.Context, _: click.Parameter, path: str | None) -> None:
     if path is None or ctx.resilient_parsing:
         return
@@ -52,14 +73,30 @@ def _load(ctx: click.Context, _: click.Parameter, path: str | None) -> None:
         if param.expose_value
     }
     defaults: dict[str, Any] = {}
-    for key, value in (loose | document.get(ctx.command.name or "", {})).items():
-        param = params.get(key.lower().replace("_", "-")) or params.get(key.lower())
-        if param is None or param.name is None:
-            raise click.UsageError(f"{path}: {ctx.command.name} has no {key}.{_near(key, params)}")
-        # As if typed, so that a value is checked in the same way.
-        typed = [_typed(item) for item in (value if isinstance(value, list) else [value])]
-        defaults[param.name] = typed if param.multiple or param.nargs != 1 else ",".join(typed)
+    for table in (loose, document.get(ctx.command.name or "", {})):
+        keys: dict[str, str] = {}
+        for key, value in table.items():
+            param = params.get(key.lower().replace("_", "-")) or params.get(key.lower())
+            if param is None or param.name is None:
+                near = _near(key, params)
+                raise click.UsageError(f"{path}: {ctx.command.name} has no {key}.{near}")
+            if (first := keys.setdefault(param.name, key)) != key:
+                raise click.UsageError(f"{path}: {first} and {key} are one option. Delete one.")
+            defaults[param.name] = _as_typed(f"{path}: {key}", param, value)
     ctx.default_map = defaults
+
+
+def _as_typed(where: str, param: click.Parameter, value: object) -> str | list[str]:
+    """As if typed, so that a value is checked in the same way."""
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        raise click.UsageError(f"{where} holds a table or a nested list. Give plain values.")
+    typed = [_typed(item) for item in items]
+    if param.multiple or param.nargs != 1:
+        return typed
+    if len(typed) != 1 and not (typed and _takes_commas(param)):
+        raise click.UsageError(f"{where} is a list of {len(typed)} values. Give it one value.")
+    return ",".join(typed)
 
 
 def _typed(value: object) -> str:

@@ -5,13 +5,15 @@ from typing import Any
 
 import click
 
+from featstore.text import printable
+
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the result as one JSON object."
 )
 
 
 def say(message: str) -> None:
-    click.echo(message, err=True)
+    click.echo(printable(message), err=True)
 
 
 def print_json(result: dict[str, Any]) -> None:
