@@ -11,6 +11,7 @@ from featstore.text import normalise, some
 from featstore_heads.labels.classes import class_key, class_names, model_classes, order_classes
 from featstore_heads.labels.cohort import Cohort, LabelledSlide
 from featstore_heads.labels.source import LabelSource, read_tables
+from featstore_heads.labels.targets import refuse_event, refuse_measurement
 
 
 def match_labels(
@@ -35,7 +36,8 @@ def match_labels(
     if not joined.label_rows:
         raise _nothing_matched(ids, tables, joined)
 
-    column = f"column {tables[0].columns['label']!r} of {source.table}"
+    heading = tables[0].columns["label"]
+    column = f"column {heading!r} of {source.table}"
     labels, left_out = _labels(ids, joined, source)
     if not labels:
         raise TableError(
@@ -44,6 +46,10 @@ def match_labels(
         )
     names = class_names(labels.values())
     if classes is None:
+        refuse_measurement([class_key(label) for label in labels.values()], heading, column)
+        if len(names) == 2 and source.positive is None:
+            header = [name for table in tables for name in table.header]
+            refuse_event(list(names.values()), heading, header, column)
         names = order_classes(names, source.positive, column)
         classes = list(names.values())
     places = model_classes(names, classes, source.positive, column)

@@ -212,8 +212,8 @@ def test_tables_that_give_nothing_to_train_on_say_why(source, table, settings, c
         match_labels("ab", source(table, **settings))
 
 
-def test_a_column_of_measurements_is_not_a_target(source):
-    table = " ".join(["slide,y", *(f"s{number},{number}.5" for number in range(101))])
+def test_a_column_of_ids_is_not_a_target(source):
+    table = " ".join(["slide,y", *(f"s{number},case{number}" for number in range(101))])
     with pytest.raises(TableError, match="101 different labels"):
         match_labels([f"s{number}" for number in range(101)], source(table))
 
