@@ -14,7 +14,8 @@ from featstore.tables.sheets import SEPARATORS, Sheet, TableError, open_sheets
 from featstore.text import normalise, some
 
 SLIDE_COLUMNS = ("slide", "slide_id", "filename")
-PATIENT_COLUMNS = ("patient", "patient_id", "case_id")
+# In GDC's tables, `case_id` is a UUID, and the submitter's id is the one in the slides' names.
+PATIENT_COLUMNS = ("patient", "patient_id", "case_submitter_id", "cases.submitter_id", "case_id")
 
 HEADER_WITHIN = 100
 """The header is looked for in this many rows, not counting empty ones."""

@@ -1,10 +1,12 @@
-"""CSV, TSV and XLSX files as numbered rows of text. `tables` finds the columns in them."""
+"""CSV, TSV and XLSX files as numbered rows of text. `columns` finds the columns in them."""
 
 import csv
 import datetime
 import io
+import re
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -20,8 +22,10 @@ from featstore.store.layout import LABELS
 MAX_BYTES = 200_000_000
 MAX_ROWS = 500_000
 MAX_COLUMNS = 100_000
+_LAST_SHEET_ROW = 1_048_576  # Excel's; formatting often reaches that far
 
 SEPARATORS = "\t,;|"  # tab first: in a table of one column, a comma is part of the value
+_MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
 _SAVE_AS = 'Save it as "CSV UTF-8" or as XLSX.'
 
 Rows = Iterator[tuple[int, list[str]]]
@@ -85,7 +89,7 @@ def _within(path: Path, found: int, limit: int, unit: str) -> None:
 
 
 def _text_rows(path: Path, data: bytes, separator: str, strict: bool) -> Rows:
-    # Bytes that are not UTF-8 do no harm in a column that is not used; `tables` checks the rest.
+    # Bytes that are not UTF-8 do no harm in a column that is not used; `columns` checks the rest.
     text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace", newline="")
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=strict)
     number = 0
@@ -132,10 +136,35 @@ def _workbook(path: Path, data: bytes) -> Any:
 def _sheet_rows(path: Path, sheet: Any) -> Rows:
     sheet.reset_dimensions()  # some programs declare a wrong size, which would cut rows off
     with _reading_workbook(path):
+        merges = _merges(sheet)
+        merged: dict[int, tuple[int, str]] = {}  # by column: the last row, and the text
+        # openpyxl makes up every row that the file skips, so the empty ones are counted too.
         for number, cells in enumerate(sheet.iter_rows(), 1):
-            if any(texts := [_cell_text(cell) for cell in cells]):
+            if number > _LAST_SHEET_ROW:
                 _within(path, number, MAX_ROWS, "rows")
-                yield number, texts
+            if not cells or not any(texts := [_cell_text(cell) for cell in cells]):
+                continue
+            _within(path, number, MAX_ROWS, "rows")
+            merged = {at: merge for at, merge in merged.items() if merge[0] >= number}
+            merged |= {at: (last, texts[at]) for at, last in merges[number] if at < len(texts)}
+            texts += [""] * (max(merged, default=0) + 1 - len(texts))
+            for at, (_, text) in merged.items():
+                texts[at] = text
+            yield number, texts
+
+
+def _merges(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """By their first row: the first column of merged cells, counted from 0, and their last row."""
+    from openpyxl.utils import range_boundaries
+
+    # openpyxl gives them only for a sheet that it loads whole, with an object for every cell.
+    with sheet._get_source() as source:
+        ranges = _MERGED.findall(source.read())
+    merges = defaultdict(list)
+    for cells in ranges:
+        column, first, _, last = range_boundaries(cells.decode())
+        merges[first].append((column - 1, last))
+    return merges
 
 
 def _cell_text(cell: Any) -> str:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from featstore.tables import sheets
-from featstore.tables.columns import SLIDE_COLUMNS, TableError, read_table
+from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
 
 ROLES = {"label": ["status"], "slide": SLIDE_COLUMNS}
 CLEAN = "slide,note,status\n007,x,yes\nNA,y,no\n"
@@ -169,3 +169,43 @@ def test_a_workbook_that_understates_its_size_is_read_whole(workbook, tmp_path):
         for name in source.namelist():
             copy.writestr(name, source.read(name).replace(b'ref="A1:B3"', b'ref="A1:B2"'))
     assert pairs(tmp_path / "small.xlsx") == EXPECTED
+
+
+def with_last_row(path, row):
+    changed = path.with_name("changed.xlsx")
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(changed, "w") as copy:
+        for name in source.namelist():
+            copy.writestr(name, source.read(name).replace(b"</sheetData>", row + b"</sheetData>"))
+    return changed
+
+
+def test_an_empty_row_is_read_as_far_down_as_excel_goes_and_refused_beyond(workbook):
+    path = workbook(labels=[["slide", "status"], *EXPECTED])
+    assert pairs(with_last_row(path, b'<row r="1048576"/>')) == EXPECTED
+    with pytest.raises(TableError, match="more than 500,000 rows"):
+        pairs(with_last_row(path, b'<row r="2000000000"/>'))
+
+
+def test_merged_cells_label_all_their_rows_and_no_others(workbook):
+    def merge(book):
+        for cells in ("A1:C1", "A2:A3", "B2:C2", "C4:C6", "C8:C9"):
+            book["labels"].merge_cells(cells)
+
+    rows = [["Title"], ["slide", "Findings"], [None, "note", "status"]]
+    rows += [["a", None, "yes"], ["b"], ["c"], ["d"], ["e", None, 0], ["f"]]
+    found = dict(pairs(workbook(merge, labels=rows)))
+    assert found == {"a": "yes", "b": "yes", "c": "yes", "d": "", "e": "0", "f": "0"}
+
+
+def test_merged_patients_and_labels_of_a_sample_workbook(samples):
+    table = read_table(samples / "faults/merged.xlsx", {"dx": ["dx"], "patient": PATIENT_COLUMNS})
+    expected = [{"dx": str(row // 2 % 2), "patient": f"P{row // 2}"} for row in range(40)]
+    assert [row.cells for row in table.rows] == expected
+
+
+@pytest.mark.parametrize(
+    "header", ["case_id\tcase_submitter_id", "cases.case_id\tcases.submitter_id"]
+)
+def test_the_patient_in_a_gdc_table_is_the_barcode_and_not_the_uuid(saved, header):
+    table = read_table(saved(f"{header}\n0f3c-77aa\tTCGA-AB-0001"), {"patient": PATIENT_COLUMNS})
+    assert [row.cells["patient"] for row in table.rows] == ["TCGA-AB-0001"]
