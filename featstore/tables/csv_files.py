@@ -5,9 +5,12 @@ A cell that needs it is escaped with a leading apostrophe. docs/tables.md gives 
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 _FORMULA = re.compile(r"[=+\-@]")
 _NO_FORMULA = re.compile(r"[+-]+|[+-][0-9.]+([eE][+-]?[0-9]+)?")  # such as -1 or ++
@@ -49,6 +52,11 @@ def unescape(cell: str) -> str:
     if not _ESCAPED.match(cell):
         return cell
     return _CODE.sub(lambda code: chr(int(code[1], 16)), cell[1:])
+
+
+def by_cell(named: Mapping[str, _T]) -> dict[str, _T]:
+    """For looking up cells: a name such as `'-1`, if written unescaped, is read as `-1`."""
+    return {unescape(name): value for name, value in named.items()} | dict(named)
 
 
 def _cell(value: object) -> str:

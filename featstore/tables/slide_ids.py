@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from featstore.tables.csv_files import unescape
+from featstore.tables.csv_files import by_cell
 from featstore.text import normalise
 
 # The double extensions come first, so that they are tried before their last part.
@@ -43,8 +43,7 @@ class SlideNames:
 
     def __init__(self, slide_ids: Iterable[str]) -> None:
         ids = sorted(set(slide_ids))
-        # An id such as '-1, typed as it is, loses its apostrophe when the table is read.
-        self._ids = {unescape(slide): slide for slide in ids} | {slide: slide for slide in ids}
+        self._ids = by_cell({slide: slide for slide in ids})
         self._folded: dict[str, list[str]] = defaultdict(list)
         self._barcodes: dict[str, list[str]] = defaultdict(list)
         self._groups: dict[str, list[str]] = defaultdict(list)

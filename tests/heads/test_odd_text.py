@@ -2,6 +2,7 @@
 
 import csv
 import io
+import shutil
 
 import pytest
 from hypothesis import example, given, settings
@@ -75,6 +76,17 @@ def test_predictions_and_folds_lead_back_to_their_slides(odd):
         "model",
         "again",
     }
+
+
+def test_a_model_whose_tables_leave_an_apostrophe_unescaped_is_compared(tmp_path):
+    """As the first release wrote them."""
+    cohort = cohorts.make(tmp_path, [0, 1] * 3, ids=["'-1", *"bcdef"], scales=["10x"])
+    cohort.train(tmp_path / "new", folds=3)
+    table = shutil.copytree(tmp_path / "new", tmp_path / "old") / "predictions.csv"
+    assert "\n''-1," in table.read_text()
+    table.write_text(table.read_text().replace("''-1", "'-1"))
+    compare_models([tmp_path / "old", tmp_path / "new"], tmp_path / "out")
+    assert {row["method"] for row in read_csv(tmp_path / "out/comparison.csv")} == {"old", "new"}
 
 
 def test_scores_and_locations_name_their_slides(odd):

@@ -10,7 +10,7 @@ import numpy as np
 
 from featstore.errors import FeatstoreError, ModelError, SettingsError
 from featstore.store import Store
-from featstore.tables.csv_files import unescape
+from featstore.tables.csv_files import by_cell, unescape
 from featstore.tables.patients import patient_key
 from featstore_heads.comparison.files import write_comparison
 from featstore_heads.comparison.table import (
@@ -110,9 +110,9 @@ def _unreadable(path: Path) -> ModelError:
 
 
 def _read_predictions(table: Path, model: Model) -> Iterator[tuple[str, HeldOutCase]]:
-    classes, members = model.manifest.classes, {m.id: m for m in model.roster.slides}
+    classes, members = model.manifest.classes, by_cell({m.id: m for m in model.roster.slides})
     copies = {member.fingerprint: f"slide {member.id}" for member in model.roster.slides}
-    labels = {name: label for label, name in enumerate(classes)}
+    labels = by_cell({name: label for label, name in enumerate(classes)})
     with table.open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
             member = members[unescape(row["slide"])]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from featstore.errors import SettingsError
 from featstore.tables.columns import TableError
+from featstore.tables.csv_files import unescape
 from featstore.text import normalise, some
 
 MAX_CLASSES = 100
@@ -13,7 +14,7 @@ MAX_CLASSES = 100
 # How spreadsheets, R, pandas and the TCGA exports write a missing value. "None" and "-" are not
 # here: they are grades and test results.
 _MISSING = {
-    *("", "na", "n/a", "n.a", "<na>", "nan", "null", "?", "--", "'--", "missing", "unknown"),
+    *("", "na", "n/a", "n.a", "<na>", "nan", "null", "?", "--", "missing", "unknown"),
     *("not available", "not applicable", "not evaluated", "not reported"),
     *("#n/a", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"),
 }
@@ -24,7 +25,7 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+|(?:[.,]0+)?[eE]\+?0+)")
 
 def class_key(label: str) -> str:
     """The form in which labels are compared. It is empty for a missing label."""
-    key = _plain(normalise(label)).removesuffix(".")
+    key = _plain(normalise(unescape(label))).removesuffix(".")
     return "" if key.strip("[]") in _MISSING else key
 
 

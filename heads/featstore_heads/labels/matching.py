@@ -111,13 +111,17 @@ def _sites(slides: Iterable[str], joined: Joined, *, from_column: bool) -> dict[
     sites = {}
     for slide in slides:
         if from_column:
-            site = agreed(slide, joined.all_rows[slide], "site", normalise)
+            site = agreed(slide, joined.all_rows[slide], "site", _site_key)
         else:
             barcode = tcga_barcode(slide) or tcga_barcode(joined.patients.get(slide, ""))
             site = barcode.site if barcode else None
         if site:
             sites[slide] = site
-    return one_spelling(sites, normalise)
+    return one_spelling(sites, _site_key)
+
+
+def _site_key(site: str) -> str:
+    return normalise(site).removesuffix(".")
 
 
 def _unused_rows(table: Table, joined: Joined) -> tuple[str, ...]:

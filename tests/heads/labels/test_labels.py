@@ -270,3 +270,18 @@ def test_the_real_tcga_tables_work_unedited(samples, with_slide_table):
     assert {slide: name == "GI.EBV" for slide, name in subtypes.items()} == {
         slide: name == "EBV" for slide, name in named(cohort).items()
     }
+
+
+def test_a_full_stop_makes_no_new_site(source):
+    cohort = match_labels("ab", source("slide,y,lab a,0,North. b,1,north", site_column="lab"))
+    assert len({slide.site for slide in cohort.slides.values()} - {None}) == 1
+
+
+def test_labels_typed_with_an_apostrophe_are_one_class_with_or_without_it(source):
+    table = "slide,y a,'- b,'+ c,+"
+    assert named(match_labels("abc", source(table, positive="'+"))) == {
+        "a": "-",
+        "b": "+",
+        "c": "+",
+    }
+    assert match_labels("abc", source(table), classes=["'-", "'+"]).slides["c"].label == 1
