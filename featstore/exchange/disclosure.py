@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from featstore.exchange.selection import Facts
 from featstore.store import FeatureSpace, SlideRecord, Store
 from featstore.store.layout import LABELS, encoder_file
-from featstore.store.models import ModelFiles
+from featstore.store.models import SKETCHES, ModelFiles
 from featstore.store.space import ordered_scales
 from featstore.text import some
 
@@ -44,11 +44,16 @@ def of_store(
 
 def of_model(model: ModelFiles, files: Collection[str]) -> list[str]:
     document = model.document
+    sketches = (
+        "A one-way sketch of each training slide, and its fold. Whoever has a slide can tell "
+        "whether the model was trained on it"
+    )
     return [
         f"The weights of its {document.get('head')} heads, and its thresholds and settings",
         f"The target {document.get('settings', {}).get('target')!r}, its classes "
         f"({some(document.get('classes', ()), 10)}) and the region {document.get('region')!r}",
         "The mean and spread of the training slides' features, over all slides",
+        *[sketches] * (SKETCHES in files),
         *_recipe(model.space, files),
     ]
 

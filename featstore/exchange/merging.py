@@ -4,17 +4,20 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from featstore.errors import DamagedStoreError, SettingsError, StoreError
 from featstore.exchange.selection import PathLike
+from featstore.identity.copies import find_copies
+from featstore.identity.keys import Keys
 from featstore.identity.origins import origin_name, with_origins
-from featstore.store import SlideRecord, Store, StoreLike, open_store
+from featstore.identity.pretraining import seen_in_pretraining
+from featstore.store import SlideRecord, Store, StoredSlide, StoreLike, open_store
 from featstore.store.compatibility import choose_scales, require_same_features
 from featstore.store.creation import ensure_store, find_store
 from featstore.store.layout import LABELS
 from featstore.store.space import ScaleChoice
-from featstore.tables.patients import seen_in_pretraining, shared_patients
+from featstore.tables.patients import shared_patients
 from featstore.text import normalise, some
 
 _WRITERS = 4  # they mostly wait for the disk to sync
@@ -36,11 +39,15 @@ class Merged:
 
 @dataclass(frozen=True)
 class _Entry:
-    """A slide of `store`, its id there, and its record in the merged store."""
+    """A slide of `store`, its id there, and its record in the merged store.
+
+    `original` is a number that the copies of one slide share.
+    """
 
     store: Store
     source_id: str
     record: SlideRecord
+    original: int
 
 
 def merge(
@@ -95,36 +102,46 @@ def merge(
 
 
 class _Plan:
-    """Decides each slide's fate from the records alone."""
+    """Decides what happens to each slide, before anything is written."""
 
     def __init__(
         self, target: Store | None, scales: list[str], result: Merged, skip: bool, rename: bool
     ) -> None:
         self._scales, self._result, self._skip, self._rename = scales, result, skip, rename
         self._by_id: dict[str, _Entry] = {}
-        self._by_content: dict[str, _Entry] = {}
+        self._by_original: dict[int, _Entry] = {}
+        self._target = target
         self._conflicts: dict[str, list[str]] = defaultdict(list)
         self.to_copy: list[_Entry] = []
         self.repeats: list[_Entry] = []
-        if target is not None:
-            for record in target.records():
-                self._keep(_Entry(target, record.id, record))
 
     def add_all(self, sources: Sequence[Store], names: Sequence[str]) -> None:
-        listed = [with_origins(source, source.records(self._result.failed)) for source in sources]
-        known = [*(entry.record for entry in self._by_id.values()), *(r for s in listed for r in s)]
-        taken = {normalise(record.origin) for record in known if record.origin}
-        for at, (source, records) in enumerate(zip(sources, listed, strict=True)):
+        stores = [*([] if self._target is None else [self._target]), *sources]
+        found = [self._slides(store) for store in stores]
+        keys = Keys(beside=(store.location for store in stores))
+        copies = iter(find_copies([s for own in found for s in own], self._scales, keys))
+        listed = [
+            [
+                _Entry(store, record.id, record, next(copies))
+                for record in with_origins(store, [slide.record for slide in own])
+            ]
+            for store, own in zip(stores, found, strict=True)
+        ]
+        taken = {normalise(e.record.origin) for own in listed for e in own if e.record.origin}
+        for entry in [] if self._target is None else listed.pop(0):
+            self._keep(entry)
+        for at, (source, entries) in enumerate(zip(sources, listed, strict=True)):
             # A name that an earlier run gave this source's slides is still its own.
-            earlier = (self._same(record) for record in records if not record.origin)
+            earlier = (self._by_original.get(e.original) for e in entries if not e.record.origin)
             own = {
                 normalise(e.record.origin or "") for e in earlier if e and e.store not in sources
             }
             name = names[at] if names else origin_name(source, taken - own)
             taken.add(normalise(name))
-            overrule = names and len({record.origin for record in records}) == 1
+            overrule = names and len({entry.record.origin for entry in entries}) == 1
             was_seen = seen_in_pretraining(source.header)
-            for record in records:
+            for entry in entries:
+                record = entry.record
                 dropped = set(source.scales) - set(self._scales)
                 changes = {
                     "origin": name if overrule else record.origin or name,
@@ -132,17 +149,17 @@ class _Plan:
                     "arrays": {k: v for k, v in record.arrays.items() if k not in dropped},
                     "arithmetic": {k: v for k, v in record.arithmetic.items() if k not in dropped},
                 }
-                self._add(_Entry(source, record.id, record.model_copy(update=changes)))
+                self._add(replace(entry, record=record.model_copy(update=changes)))
         if self._conflicts:
             raise StoreError(self._refusal())
 
     def _add(self, entry: _Entry) -> None:
-        record, same = entry.record, self._same(entry.record)
+        record, same = entry.record, self._by_original.get(entry.original)
         holder = self._by_id.get(record.id)
-        if holder and not self._alike(holder.record, record) and self._rename:
+        if holder and holder.original != entry.original and self._rename:
             record = record.model_copy(update={"id": f"{record.origin}_{record.id}"})
-            entry, holder = _Entry(entry.store, entry.source_id, record), self._by_id.get(record.id)
-        if holder and self._alike(holder.record, record):
+            entry, holder = replace(entry, record=record), self._by_id.get(record.id)
+        if holder and holder.original == entry.original:
             if self._skip or _grid(holder.record) == _grid(record):
                 self._result.skipped.append(record.id)
                 self.repeats.append(entry)
@@ -151,7 +168,7 @@ class _Plan:
         elif same and self._skip:
             self._result.duplicates[entry.source_id] = same.record.id
             kept = record.model_copy(update={"id": same.record.id})
-            self.repeats.append(_Entry(entry.store, entry.source_id, kept))
+            self.repeats.append(replace(entry, record=kept))
             return
         elif same:
             self._conflict("One slide under two ids", entry, same)
@@ -163,20 +180,21 @@ class _Plan:
         if record.id != entry.source_id:
             self._result.renamed[record.id] = entry.source_id
 
-    def _marks(self, record: SlideRecord) -> set[str]:
-        """A pseudonymized pack has other fingerprints, but the same features."""
-        return {record.fingerprint, *filter(None, [record.content(self._scales)])}
-
-    def _alike(self, a: SlideRecord, b: SlideRecord) -> bool:
-        return a.fingerprint == b.fingerprint or not self._marks(a).isdisjoint(self._marks(b))
-
-    def _same(self, record: SlideRecord) -> _Entry | None:
-        return next(filter(None, map(self._by_content.get, sorted(self._marks(record)))), None)
+    def _slides(self, store: Store) -> list[StoredSlide]:
+        """A damaged slide of a source is left out. One of the target is an error."""
+        if store is self._target:
+            return [store[record.id] for record in store.records()]
+        slides = []
+        for record in store.records(self._result.failed):
+            try:
+                slides.append(store[record.id])
+            except DamagedStoreError as error:
+                self._result.failed[record.id] = str(error)
+        return slides
 
     def _keep(self, entry: _Entry) -> None:
         self._by_id[entry.record.id] = entry
-        for mark in self._marks(entry.record):
-            self._by_content.setdefault(mark, entry)
+        self._by_original.setdefault(entry.original, entry)
 
     def _conflict(self, kind: str, entry: _Entry, other: _Entry) -> None:
         pair = (f"{e.source_id} in {e.store.name}" for e in (other, entry))
@@ -207,7 +225,7 @@ def _copy(entry: _Entry, target: Store) -> str | None:
         return str(error)
     with target.claim(record.id):
         present = target.record(record.id)  # another job may be merging the same
-        if present is None or present.arrays != record.arrays:
+        if present is None or present.fingerprint != record.fingerprint:
             target.commit_files(record, files, outlines)
     return None
 
@@ -236,8 +254,8 @@ def _notes(sources: Sequence[Store], records: Sequence[SlideRecord]) -> list[str
     origins = {record.id: record.origin for record in records if record.origin}
     if shared := sorted({patients[slide] for slide in shared_patients(patients, origins)}):
         notes.append(
-            f"Patient ids under several origins count as different people: {some(shared)}. "
-            "Stores of one lab should be merged under one --origin."
+            f"Some patient ids are used under several origins: {some(shared)}. They keep their own "
+            "labels, and share a fold. Stores of one lab should be merged under one --origin."
         )
     strides = sorted({record.sampling.stride_um for record in records if record.sampling})
     if len(strides) > 1:

@@ -2,12 +2,13 @@
 
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
 from featstore.errors import FeatstoreError, SettingsError, StoreError
 from featstore.exchange import disclosure
-from featstore.exchange.pseudonyms import Key, refuse_ids_in_labels
+from featstore.exchange.pseudonyms import continued_key, refuse_ids_in_labels
 from featstore.exchange.selection import (
     Facts,
     Names,
@@ -16,6 +17,8 @@ from featstore.exchange.selection import (
     read_facts,
 )
 from featstore.identity.origins import with_origins
+from featstore.identity.pretraining import seen_in_pretraining
+from featstore.identity.roster import read_roster
 from featstore.storage.files import MANIFEST, METADATA
 from featstore.storage.outputs import whole_file
 from featstore.store import SlideRecord, Store, StoreLike, arrays, documents, models
@@ -27,7 +30,6 @@ from featstore.store.records import Header, Pack
 from featstore.store.space import ScaleChoice
 from featstore.store.writing import outline_files
 from featstore.tables.csv_files import csv_bytes
-from featstore.tables.patients import seen_in_pretraining
 from featstore.validated import Frozen
 
 Entries = Iterable[tuple[str, bytes | memoryview]]
@@ -85,27 +87,28 @@ def pack(
     kept = {*names, "centers", "mask", *(["thumbnail"] if thumbnails else [])}
     sent = _outgoing(owner, records, kept, facts, origin)
     added = _encoders(owner, names, encoder)
-    book = None
+    key_path = None
     if pseudonymize:
         refuse_ids_in_labels(facts)
-        book = Key(Path(key).expanduser() if key else path.with_suffix(".key.csv"))
-        if book.path.resolve() == path.resolve():
+        key_path = Path(key).expanduser() if key else path.with_suffix(".key.csv")
+        if key_path.resolve() == path.resolve():
             raise SettingsError("The key must stay outside the pack. Give --key another name.")
-        sent = _pseudonymous(sent, book, names)
-    sent = dict(sorted(sent.items(), key=lambda item: item[1].id))  # the order must tell nothing
-    if facts.columns:
-        added[LABELS] = _label_table(sent, facts)
     classes: set[str] = set()
-    with whole_file(path) as staged:
-        _write_zip(staged, _store_entries(owner, sent, names, added, classes))
-        if book:
-            book.save()  # first, so that no pack is ever without its key
+    with continued_key(key_path) if key_path else nullcontext() as book:
+        sent = book.pseudonymized(sent.values()) if book else sent
+        sent = dict(sorted(sent.items(), key=lambda item: item[1].id))  # so the order tells nothing
+        if facts.columns:
+            added[LABELS] = _label_table(sent, facts)
+        with whole_file(path) as staged:
+            _write_zip(staged, _store_entries(owner, sent, names, added, classes))
+            if book:
+                book.save()  # first, so that no pack is ever without its key
     return Packed(
         kind="store",
         file=path,
         bytes=path.stat().st_size,
         slides=sum(record.rows > 0 for record in sent.values()),
-        key=book.path if book else None,
+        key=key_path,
         reveals=disclosure.of_store(owner.space.at(names), sent, facts, classes, added),
         notes=disclosure.store_notes(owner, names, sent, facts, added),
     )
@@ -143,20 +146,6 @@ def _outgoing(
         }
         sent[record.id] = record.model_copy(update=changes)
     return sent
-
-
-def _pseudonymous(
-    sent: Mapping[str, SlideRecord], key: Key, scales: Sequence[str]
-) -> dict[str, SlideRecord]:
-    """A file's fingerprint names it too. The new one tells no more than the features do."""
-    renamed, fingerprints = {}, dict[str, str]()
-    for slide, record in sent.items():
-        name, patient = key.names(slide, record.patient, record.origin)
-        own = record.content(scales) or documents.digest(name)
-        fingerprint = fingerprints.setdefault(record.fingerprint, own)  # copies stay copies
-        changes = {"id": name, "patient": patient, "fingerprint": fingerprint}
-        renamed[slide] = record.model_copy(update=changes)
-    return renamed
 
 
 def _label_table(sent: Mapping[str, SlideRecord], facts: Facts) -> bytes:
@@ -203,6 +192,8 @@ def _pack_model(model: ModelFiles, path: Path, encoder: PathLike | None) -> Pack
     if absent and not added:
         added = _encoders_nearby(model)
     files = {name: found for name, found in model.contents.files.items() if name != models.ROSTER}
+    if (roster := read_roster(model).anonymous()).traces:
+        added[models.SKETCHES] = models.seal(roster.model_dump(mode="json", exclude={"slides"}))
     files |= {name: documents.checksum(data) for name, data in added.items()}
 
     def entries() -> Iterator[tuple[str, bytes]]:

@@ -2,53 +2,101 @@
 
 import secrets
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from featstore.errors import FeatstoreError
 from featstore.exchange.selection import Facts
+from featstore.identity.keys import KeyRow, read_key
+from featstore.storage.folder import Folder
 from featstore.storage.outputs import whole_file
-from featstore.tables.columns import TableError, read_table
+from featstore.store import SlideRecord
+from featstore.store.documents import digest
 from featstore.tables.csv_files import csv_bytes
 from featstore.tables.patients import is_universal, patient_key
 from featstore.text import normalise
 
-_COLUMNS = ("slide", "slide_pseudonym", "patient", "patient_pseudonym", "origin")
 _TELLING = 4  # an id shorter than this is too like a label to be looked for in one
 
 
+@contextmanager
+def continued_key(path: Path) -> Iterator["Key"]:
+    """The key at `path`, or a new one. Another `pack` waits for it until the block ends."""
+    with Folder(path.parent).lock(f".{path.name}.lock", wait=True, until=path.name):
+        yield Key(path)
+
+
 class Key:
-    """A key that exists is continued, so that a patient has one pseudonym in all packs."""
+    """Gives a slide or a patient one pseudonym in all packs. Being random, it cannot be undone."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._rows = dict.fromkeys(_read(path) if path.exists() else ())
-        self._slides = {row[0]: row[1] for row in self._rows}
-        self._patients = {_person(row[2], row[4]): row[3] for row in self._rows if row[3]}
-        self._earlier: dict[str, dict[str, str]] = defaultdict(dict)
-        for (origin, patient), alias in self._patients.items():
-            self._earlier[patient][origin] = alias
+        self._rows = dict.fromkeys(read_key(path) if path.exists() else ())
+        self._patients: dict[str, dict[str, str]] = defaultdict(dict)  # by id, then by origin
+        for row in (row for row in self._rows if row.patient_pseudonym):
+            origin = _origin(row.patient, row.origin)
+            self._patients[patient_key(row.patient)][origin] = row.patient_pseudonym
+        self._earlier = {patient: dict(labs) for patient, labs in self._patients.items()}
 
-    def names(self, slide: str, patient: str | None, origin: str | None) -> tuple[str, str | None]:
-        """The pseudonyms of a slide and its patient. Being random, they cannot be worked out."""
-        name, alias = self._slides.setdefault(slide, f"S-{secrets.token_hex(6)}"), None
-        if patient:
-            person = _person(patient, origin)
-            # A batch without an origin is the key's own lab, under whatever name it has had.
-            earlier = self._earlier[person[1]]
-            only = next(iter(earlier.values())) if len(earlier) == 1 else None
-            known = earlier.get("") if person[0] else only
-            alias = self._patients.setdefault(person, known or f"P-{secrets.token_hex(6)}")
-        self._rows[slide, name, patient or "", alias or "", origin or ""] = None
-        return name, alias
+    def pseudonymized(self, records: Iterable[SlideRecord]) -> dict[str, SlideRecord]:
+        """The records by their real ids. A fingerprint names a file, so it is replaced too."""
+        by_id = {record.id: record for record in records}
+        names, sent = self._slide_names(by_id), {}
+        fingerprints: dict[str, str] = {}
+        for slide, record in by_id.items():
+            name = names.get(slide) or f"S-{secrets.token_hex(6)}"
+            patient, origin = record.patient or "", record.origin or ""
+            alias = patient and self._patient_name(patient, origin)
+            self._rows[KeyRow(slide, name, patient, alias, origin, record.fingerprint)] = None
+            fingerprint = fingerprints.setdefault(record.fingerprint, digest(name))
+            changes = {"id": name, "patient": alias or None, "fingerprint": fingerprint}
+            sent[slide] = record.model_copy(update=changes)
+        return sent
 
     def save(self) -> None:
         with whole_file(self.path) as staged:
             staged.touch(mode=0o600)
-            staged.write_bytes(csv_bytes([_COLUMNS, *self._rows]))
+            staged.write_bytes(csv_bytes([KeyRow._fields, *self._rows]))
+
+    def _slide_names(self, records: dict[str, SlideRecord]) -> dict[str, str]:
+        """The pseudonyms that these slides have had: under their ids, or before a `rename`."""
+        dated = {row.slide_pseudonym for row in self._rows if row.fingerprint}
+        names = {}
+        for row in self._rows:
+            if (record := records.get(row.slide)) is None:
+                continue
+            # A row without a fingerprint has only the patient to tell two slides apart.
+            agrees = len({patient_key(p) for p in (row.patient, record.patient) if p}) < 2
+            unclaimed = row.slide_pseudonym not in dated
+            if row.fingerprint == record.fingerprint or (unclaimed and agrees):
+                names[row.slide] = row.slide_pseudonym
+        taken = set(names.values())
+        free = {
+            r.fingerprint: r.slide_pseudonym for r in self._rows if r.slide_pseudonym not in taken
+        }
+        for slide, record in records.items():
+            if slide not in names and record.fingerprint in free:
+                names[slide] = free.pop(record.fingerprint)
+        return names
+
+    def _patient_name(self, patient: str, origin: str) -> str:
+        labs, origin = self._patients[patient_key(patient)], _origin(patient, origin)
+        if origin not in labs:
+            # A batch without an origin is the key's own lab, under whatever name it has had.
+            earlier = self._earlier.get(patient_key(patient), {})
+            only = next(iter(earlier.values())) if len(earlier) == 1 else None
+            if (own := earlier.get("") if origin else only) and len(labs) == len(earlier):
+                labs[origin] = own
+            elif labs:  # it may be the same person, which the receiver's folds have to know
+                labs[origin] = f"{next(iter(labs.values()))}-{len(labs) + 1}"
+            else:
+                labs[origin] = f"P-{secrets.token_hex(6)}"
+        return labs[origin]
 
 
-def _person(patient: str, origin: str | None) -> tuple[str, str]:
-    return "" if is_universal(patient) else origin or "", patient_key(patient)
+def _origin(patient: str, origin: str) -> str:
+    return "" if is_universal(patient) else origin
 
 
 def refuse_ids_in_labels(facts: Facts) -> None:
@@ -61,12 +109,3 @@ def refuse_ids_in_labels(facts: Facts) -> None:
                     f"Column {column!r} gives away the id of slide {slide} or of its patient "
                     f"({cell!r}). Leave it out of --columns."
                 )
-
-
-def _read(path: Path) -> list[tuple[str, ...]]:
-    table = read_table(path, {name: (name,) for name in _COLUMNS})
-    if table.header != list(_COLUMNS) or not all(r.cells["slide_pseudonym"] for r in table.rows):
-        raise TableError(
-            f"{path} is not a key that `pack` wrote, so it is left as it is. Give another --key."
-        )
-    return [tuple(row.cells[name] for name in _COLUMNS) for row in table.rows]

@@ -17,6 +17,7 @@ import xxhash
 from featstore.errors import DamagedStoreError
 from featstore.storage.files import METADATA, Files
 from featstore.store.records import ArrayRecord
+from featstore.store.sketch import sketch
 
 MAX_CHUNK_ROWS = 1024
 
@@ -28,11 +29,14 @@ _CRC = {"name": "crc32c"}
 _OPTIONAL: dict[str, Any] = {"attributes": {}, "storage_transformers": [], "dimension_names": None}
 
 
+def checksum(values: np.ndarray) -> str:
+    return xxhash.xxh3_128_hexdigest(np.ascontiguousarray(values).data)
+
+
 def describe(values: np.ndarray) -> ArrayRecord:
-    checksum = xxhash.xxh3_128_hexdigest(np.ascontiguousarray(values).data)
-    return ArrayRecord.model_validate(
-        {"shape": values.shape, "dtype": values.dtype.name, "checksum": checksum}
-    )
+    described = {"shape": values.shape, "dtype": values.dtype.name, "checksum": checksum(values)}
+    features = values.dtype == np.float16
+    return ArrayRecord.model_validate(described | {"sketch": sketch(values) if features else None})
 
 
 def chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -82,7 +86,7 @@ def checked_files(files: Files, path: str, record: ArrayRecord) -> Iterator[tupl
 def _walk(
     files: Files, path: str, record: ArrayRecord
 ) -> Iterator[tuple[str, bytes, np.ndarray | None]]:
-    names, left, checksum = file_names(record), record.shape[0], xxhash.xxh3_128()
+    names, left, digest = file_names(record), record.shape[0], xxhash.xxh3_128()
     for name, data in zip(names, files.read_many([f"{path}/{n}" for n in names]), strict=True):
         if data is None:
             raise DamagedStoreError(f"{path}/{name} is missing")
@@ -94,9 +98,9 @@ def _walk(
         if (rows := _decode(data, record)) is None:
             raise DamagedStoreError(f"{path}/{name} is cut short or altered")
         rows, left = rows[:left], left - len(rows)
-        checksum.update(rows.data)
+        digest.update(rows.data)
         yield name, data, rows
-    if checksum.hexdigest() != record.checksum:
+    if digest.hexdigest() != record.checksum:
         raise DamagedStoreError(f"{path} fails its checksum")
 
 

@@ -21,6 +21,7 @@ FORMAT = "featstore-model"
 FORMAT_VERSION = 1
 REFERENCE = "reference.safetensors"
 ROSTER = "cohort.json"
+SKETCHES = "sketches.json"
 
 
 class Contents(Frozen):

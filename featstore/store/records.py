@@ -13,6 +13,7 @@ from pydantic import (
     TypeAdapter,
 )
 
+from featstore.store.sketch import Sketch
 from featstore.store.space import FeatureSpace, ScaleName, StainMethod, Stains
 from featstore.validated import Frozen
 
@@ -29,11 +30,12 @@ _COORDINATES: dict[str, TypeAdapter] = {
 
 
 class ArrayRecord(Frozen):
-    """An array's shape and type, and a checksum of its values."""
+    """An array's shape and type, a checksum of its values, and for features their sketch."""
 
     shape: tuple[Annotated[int, Field(gt=0, le=MAX_ROWS)], ...] = Field(min_length=2, max_length=3)
     dtype: Literal["float16", "float32", "float64", "uint8"]
     checksum: str
+    sketch: Sketch | None = None
 
 
 class Pretraining(Frozen):
@@ -133,7 +135,7 @@ class SlideRecord(Frozen):
         return self.arrays["centers"].shape[0] if "centers" in self.arrays else 0
 
     def content(self, scales: Iterable[str]) -> str | None:
-        """Stands for the slide's features at these scales, under any id. `None` without rows."""
+        """A digest of the slide's features at these scales. `None` without rows."""
         checksums = sorted(self.arrays[scale].checksum for scale in scales if scale in self.arrays)
         return xxhash.xxh3_128_hexdigest("".join(checksums).encode()) if checksums else None
 

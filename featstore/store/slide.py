@@ -10,6 +10,7 @@ from featstore.storage.files import METADATA, Files
 from featstore.store import arrays, documents
 from featstore.store.layout import OUTLINES, slide_key
 from featstore.store.records import Outline, Outlines, SlideRecord
+from featstore.store.sketch import Sketch, sketch
 from featstore.store.space import FeatureSpace, ordered_scales, scale_name
 
 
@@ -30,6 +31,7 @@ class StoredSlide:
         self._files = files
         self._outlined = outlined
         self._key = slide_key(record.id)
+        self._sketches: dict[str, Sketch] = {}
         self.space = space
         self.record = record
 
@@ -42,6 +44,10 @@ class StoredSlide:
     @property
     def id(self) -> str:
         return self.record.id
+
+    @property
+    def store_name(self) -> str:
+        return self._files.name
 
     @property
     def centers(self) -> np.ndarray:
@@ -57,6 +63,12 @@ class StoredSlide:
         if not len(self):
             return np.empty((0, self.space.scales[name].dim), dtype)
         return self.array(name).astype(dtype, copy=False)
+
+    def sketch(self, name: str) -> Sketch:
+        """The one-way sketch of a set's rows: from the record, or else from the rows."""
+        if name not in self._sketches:
+            self._sketches[name] = self.record.arrays[name].sketch or sketch(self.array(name))
+        return self._sketches[name]
 
     @property
     def mask(self) -> np.ndarray | None:

@@ -42,7 +42,7 @@ def checked_slide(
         name: _as_float16(rows, (len(xy), space.scales[name].dim), f"Slide {slide_id} at {name}")
         for name, rows in ((scale_name(scale), rows) for scale, rows in features.items())
     }
-    checksums = {name: arrays.describe(rows).checksum for name, rows in values.items() if len(xy)}
+    checksums = {name: arrays.checksum(rows) for name, rows in values.items() if len(xy)}
     try:
         record = SlideRecord(
             id=slide_id,

@@ -1,15 +1,14 @@
-"""How patient ids are compared, and how an encoder's record names them."""
+"""How patient ids are compared, within one origin and between several."""
 
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from featstore.store.records import Header, SlideRecord
 from featstore.tables.slide_ids import tcga_barcode
 from featstore.text import normalise
 
-_PSEUDONYM = re.compile(r"p-[0-9a-f]{12}")
+_PSEUDONYM = re.compile(r"(p-[0-9a-f]{12})(-[0-9]+)?")
 
 
 def patient_key(text: str) -> str:
@@ -23,13 +22,19 @@ def patient_digest(text: str) -> str:
     return hashlib.sha256(patient_key(text).encode()).hexdigest()[:32]
 
 
+def pseudonym_stem(patient: str) -> str | None:
+    """Of a pseudonym of `pack`, the part that it shares with the same id under other origins."""
+    found = _PSEUDONYM.fullmatch(normalise(patient))
+    return found[1] if found else None
+
+
 def is_universal(patient: str) -> bool:
     """Whether the id means one person in every lab: a TCGA barcode, or a pseudonym of `pack`."""
-    return bool(tcga_barcode(patient.strip()) or _PSEUDONYM.fullmatch(normalise(patient)))
+    return bool(tcga_barcode(patient.strip()) or pseudonym_stem(patient))
 
 
 def shared_patients(patients: Mapping[str, str], origins: Mapping[str, str]) -> list[str]:
-    """The slides whose patient id is also used under another origin, for another person."""
+    """The slides whose patient id is also used under another origin."""
     labs = defaultdict(set)
     for slide, patient in patients.items() if origins else ():
         if not is_universal(patient):
@@ -38,7 +43,7 @@ def shared_patients(patients: Mapping[str, str], origins: Mapping[str, str]) -> 
 
 
 def told_apart(patients: Mapping[str, str], origins: Mapping[str, str]) -> dict[str, str]:
-    """Each slide's patient, as `origin/id` where the id alone would stand for several people."""
+    """Each slide's patient, as `origin/id` where the id alone may mean several people."""
     shared = (slide for slide in shared_patients(patients, origins) if slide in origins)
     return {**patients, **{slide: f"{origins[slide]}/{patients[slide]}" for slide in shared}}
 
@@ -48,15 +53,3 @@ def own_id(patient: str, origin: str | None) -> str:
     prefix = f"{origin}/"
     added = origin and normalise(patient[: len(prefix)]) == normalise(prefix)
     return patient[len(prefix) :] if added else patient
-
-
-def seen_in_pretraining(header: Header) -> Callable[[SlideRecord, str | None], bool]:
-    """Tells whether the store's self-trained encoders saw a slide, or the patient given with it."""
-    slides = {seen for record in header.pretraining.values() for seen in record.fingerprints}
-    people = {seen for record in header.pretraining.values() for seen in record.patients}
-
-    def was_seen(record: SlideRecord, patient: str | None) -> bool:
-        known = bool(people and patient and patient_digest(patient) in people)
-        return record.pretrained or record.fingerprint in slides or known
-
-    return was_seen

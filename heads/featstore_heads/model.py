@@ -2,23 +2,22 @@
 
 import os
 from functools import cached_property
-from typing import Annotated, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel, Field, model_validator
 
+from featstore.identity.roster import FoldName, Roster, read_roster
 from featstore.storage.files import MANIFEST
 from featstore.store import models
-from featstore.store.models import ROSTER, Contents, ModelFiles
+from featstore.store.models import Contents, ModelFiles
 from featstore.store.space import ScaleName
-from featstore.validated import Frozen
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.settings import Settings
 from featstore_heads.trainers.interface import Tensors
 
 Document = TypeVar("Document", bound=BaseModel)
-FoldName = Annotated[str, Field(pattern=r"^r[0-9]+f[0-9]+$")]
 
 
 class Manifest(Contents):
@@ -43,25 +42,6 @@ class Manifest(Contents):
         if not fits or set(self.scales) != set(self.space.scales):
             raise ValueError("its scales, classes and thresholds do not fit together")
         return self
-
-
-class Member(Frozen):
-    """A slide of the training stores, and the folds that tested it; none if it was left out."""
-
-    id: str
-    fingerprint: str
-    patient: str | None
-    origin: str | None = None
-    content: str | None = None
-    """Stands for its features at the model's scales."""
-    folds: list[FoldName]
-
-
-class Roster(Frozen):
-    """Who the model has seen, and each fold's decisions, made without its test slides."""
-
-    slides: list[Member]
-    decisions: dict[str, dict[FoldName, Decision]]
 
 
 def weights_name(kind: str, scale: str, fold: str) -> str:
@@ -93,10 +73,11 @@ class Model(ModelFiles):
 
     @cached_property
     def roster(self) -> Roster:
-        """Empty for a model that was packed."""
-        if ROSTER not in self.manifest.files:
-            return Roster(slides=[], decisions={})
+        return read_roster(self)
+
+    def fold_decision(self, rule: str, fold: str) -> Decision:
+        """The threshold and calibration that were fitted without the fold's test slides."""
         try:
-            return unseal(self.read(ROSTER), Roster)
-        except (ValueError, RecursionError) as error:
-            raise self.damaged(ROSTER) from error
+            return Decision.model_validate(self.roster.decisions[rule][fold])
+        except (KeyError, ValueError) as error:
+            raise self.damaged("the list of its training slides") from error

@@ -24,10 +24,11 @@ class Settings(Frozen):
     preset: str | None
     split_by: SplitBy
     min_region_fraction: float = Field(ge=0, le=1)
-    folds: int = Field(ge=3)
+    folds: int = Field(ge=2)
     repeats: int = Field(ge=1, le=100)
     epochs: int | None = Field(ge=1)
     seed: int = Field(ge=0)
+    independent: bool = False
 
 
 def as_list(values: Any) -> list[Any]:

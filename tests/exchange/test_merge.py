@@ -20,7 +20,7 @@ def test_slides_keep_their_rows_outlines_and_origin_and_a_rerun_changes_nothing(
     b = make_store(tmp_path / "b/cohort.zarr", {"b1": 2}, patients={"b1": "p001"})
     b.set_outlines("b1", [TUMOR])
     command = ["merge", a.location, b.location, "--into", tmp_path / "m", "--json"]
-    assert "different people: P001" in run(*command).stderr
+    assert "several origins: P001" in run(*command).stderr
     merged, before = featstore.open_store(tmp_path / "m"), content(tmp_path / "m")
     np.testing.assert_array_equal(merged["a1"].features(10), vectors(1, 1100)["10x"])
     assert merged["b1"].outlines == [TUMOR]

@@ -4,6 +4,7 @@ import csv
 
 import pytest
 
+import featstore
 import featstore_heads
 from featstore.exchange import merge, pack
 from featstore.tables.columns import TableError
@@ -50,7 +51,11 @@ def test_they_are_different_patients_at_different_sites_yet_share_a_fold(labs, t
 
 
 def test_a_split_by_site_holds_out_one_origin(labs, tmp_path):
-    rows = train(labs / "pool", labs / "slides.csv", tmp_path / "m", split_by="site")
+    given = labs / "pool", labs / "slides.csv", tmp_path / "m"
+    with pytest.raises(featstore.FeatstoreError, match=r"share a patient id .* --independent"):
+        train(*given, split_by="site")
+    rows = train(*given, split_by="site", independent=True)
+    assert featstore_heads.score(tmp_path / "m", labs / "pool", out=tmp_path / "s.csv").slides == 16
     assert len({(row["site"], row["fold"]) for row in rows}) == len({r["fold"] for r in rows}) == 2
 
 
@@ -68,18 +73,19 @@ def test_labels_per_patient_must_say_whose_patient_is_meant(labs, tmp_path):
     assert [(row["patient"], int(row["label"])) for row in found] == rows
 
 
-def test_another_labs_patients_are_not_taken_for_training_patients(labs, tmp_path):
-    def seen(store):
-        featstore_heads.score(tmp_path / "m", store, out=tmp_path / "s.csv")
+def test_an_id_under_another_origin_counts_as_seen_unless_they_are_independent(labs, tmp_path):
+    def seen(store, **options):
+        featstore_heads.score(tmp_path / "m", store, out=tmp_path / "s.csv", **options)
         with (tmp_path / "s.csv").open() as file:
             return {row["slide"]: row["in_training"] for row in csv.DictReader(file)}
 
     train(labs / "b", labs / "slides.csv", tmp_path / "m")
-    assert set(seen(labs / "a.zip").values()) == {"no"}
+    assert set(seen(labs / "a.zip").values()) == {"patient"}
+    assert set(seen(labs / "a.zip", independent=True).values()) == {"no"}
     later = make_store(tmp_path / "later", {"b9": 109}, patients={"b9": "P0"})
     assert seen(later) == {"b9": "patient"}
     merge([labs / "pool", later], tmp_path / "all", origins="b")
-    found = seen(tmp_path / "all")
+    found = seen(tmp_path / "all", independent=True)
     assert (found["a0"], found["b0"], found["b9"]) == ("no", "slide", "patient")
 
 

@@ -6,6 +6,7 @@ import pytest
 import featstore_heads
 from featstore.errors import SettingsError
 from featstore.exchange import merge, pack
+from featstore.tables.patients import patient_digest
 from tests.heads import cohorts
 
 LABELS = [0, 1] * 10
@@ -23,22 +24,58 @@ def score(tmp_path, store, model="model", **options):
     return featstore_heads.score(tmp_path / model, store, **options)
 
 
-def test_a_packed_model_does_not_vouch_for_its_validation(trained, tmp_path):
-    pack(tmp_path / "model", tmp_path / "model.zip")
-    result = score(tmp_path, trained.path, "model.zip", labels=trained.labels)
-    assert {row["in_training"] for row in result.rows} == {"unknown"}
-    assert "does not know its training slides" in result.validation.cautions[0]
-    assert "does not know its training slides" in result.report.read_text()
-
-
-def test_a_training_patients_id_under_another_origin_is_pointed_out(trained, tmp_path):
+def later_slides(trained, tmp_path):
+    """Other slides of the training patients, and their table."""
     later = cohorts.make(tmp_path, LABELS, name="t", seed=1)
     rows = [a | {"slide": b["slide"]} for a, b in zip(trained.table, later.table, strict=True)]
-    table = cohorts.write_csv(tmp_path / "later.csv", rows)
-    assert {r["in_training"] for r in score(tmp_path, later.path, labels=table).rows} == {"patient"}
-    pack(later.path, tmp_path / "later.zip")
-    result = score(tmp_path, tmp_path / "later.zip", labels=table)
-    assert "20 slide(s)" in result.cautions[0] and result.cautions[0] in result.validation.cautions
+    return later, cohorts.write_csv(tmp_path / "later.csv", rows)
+
+
+@pytest.mark.parametrize("independent", [False, True])
+def test_a_packed_model_scores_its_own_slides_by_the_folds_that_tested_them(
+    trained, tmp_path, independent
+):
+    pack(tmp_path / "model", tmp_path / "model.zip")
+    options = {"labels": trained.labels, "independent": independent}
+    result = score(tmp_path, trained.path, "model.zip", **options)
+    tested = cohorts.read_csv(tmp_path / "model/predictions.csv")
+    assert {row["in_training"] for row in result.rows} == {"slide"}
+    for name in ("probability", "threshold"):
+        assert cohorts.column(result.rows, name) == pytest.approx(cohorts.column(tested, name))
+    assert result.validation is None and "auc" not in result.to_json()
+
+
+def test_a_packed_model_names_nobody_and_validates_only_on_the_users_word(trained, tmp_path):
+    pack(tmp_path / "model", tmp_path / "model.zip")
+    data = (tmp_path / "model.zip").read_bytes()
+    for row in trained.table:
+        secrets = row["slide"], row["patient"], patient_digest(row["patient"])
+        for secret in (*secrets, trained.store[row["slide"]].record.fingerprint):
+            assert secret.encode() not in data
+    later, table = later_slides(trained, tmp_path)
+    result = score(tmp_path, later.path, "model.zip", labels=table)
+    assert {row["in_training"] for row in result.rows} == {"unknown"}
+    assert result.auc is None and "packed model" in result.withheld
+    result = score(tmp_path, later.path, "model.zip", labels=table, independent=True)
+    assert result.validation.independent and "--independent" in result.report.read_text()
+
+
+def test_a_pseudonym_is_known_by_its_key_and_withheld_without(trained, tmp_path):
+    later, table = later_slides(trained, tmp_path)
+    file = tmp_path / "sent" / "later.zip"
+    key = pack(later.path, file, pseudonymize=True, labels=table, columns="label").key
+    assert {r["in_training"] for r in score(tmp_path, file, labels=file).rows} == {"patient"}
+    key = key.rename(tmp_path / "secret.csv")
+    result = score(tmp_path, file, labels=file)
+    assert result.auc is None and "--key" in result.withheld
+    assert {r["in_training"] for r in score(tmp_path, file, key=key).rows} == {"patient"}
+
+
+def test_slides_of_unknown_patients_give_no_external_figure(trained, tmp_path):
+    later, table = later_slides(trained, tmp_path)
+    rows = [{"slide": row["slide"], "label": row["label"]} for row in cohorts.read_csv(table)]
+    result = score(tmp_path, later.path, labels=cohorts.write_csv(table, rows))
+    assert result.auc is None and "patient column" in result.withheld
 
 
 def test_random_sites_alone_give_chance_and_telling_ones_do_not(trained, tmp_path):

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from featstore.errors import FeatstoreError
+from featstore.identity.people import Identity
 from featstore.store import documents
 from featstore.store.records import Pretraining
 from featstore.tables.patients import patient_digest
@@ -18,9 +19,7 @@ from tests.heads import cohorts
 def subjects(*rows):
     """From (label, patient, site)."""
     return [
-        Subject(
-            SimpleNamespace(id=f"s{at}", record=SimpleNamespace(fingerprint=f"f{at}")), None, *row
-        )
+        Subject(SimpleNamespace(id=f"s{at}"), None, *row, None, Identity(f"s{at}", row[1], None))
         for at, row in enumerate(rows)
     ]
 

@@ -40,7 +40,7 @@ def test_a_newer_format_is_refused(copy):
 
 def test_the_heads_work_without_the_files_that_name_patients(copy, trained, newcomers, tmp_path):
     manifest = model.Model(copy).manifest
-    files = {name: found for name, found in manifest.files.items() if name != model.ROSTER}
+    files = {name: found for name, found in manifest.files.items() if name != "cohort.json"}
     (copy / "model.json").write_bytes(model.seal(manifest.model_copy(update={"files": files})))
     for path in [path for path in copy.rglob("*.*") if path.name != "model.json"]:
         if path.relative_to(copy).as_posix() not in files:

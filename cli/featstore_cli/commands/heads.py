@@ -17,10 +17,16 @@ _TABLE_OPTIONS = (
     (
         "--patient-column",
         "COLUMN",
-        "The column of patients, if not patient, patient_id or case_id.",
+        "The column of patients, if not patient, patient_id, case_submitter_id or case_id.",
     ),
     ("--site-column", "COLUMN", "The column of sites. TCGA barcodes need none."),
     ("--positive", "VALUE", "The positive class, unless the labels are such as 0/1 or no/yes."),
+)
+_key = click.option(
+    "--key",
+    metavar="FILE.csv",
+    multiple=True,
+    help="A key to pseudonyms, unless it lies beside the pack. May be repeated.",
 )
 
 
@@ -47,6 +53,12 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
     type=click.Choice(["patient", "slide", "site"]),
     default="patient",
     help="What is never on both sides of a split.",
+)
+@_key
+@click.option(
+    "--independent",
+    is_flag=True,
+    help="Your word that one patient id under two origins means two people.",
 )
 @click.option(
     "--region",
@@ -102,6 +114,7 @@ def train(stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.option("--labels", metavar="TABLE", help="Validate against these labels.")
 @click.option("--target", metavar="COLUMN", help="The column of labels, if not the model's.")
 @table_options
+@_key
 @click.option(
     "--independent",
     is_flag=True,

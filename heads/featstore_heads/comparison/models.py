@@ -118,7 +118,11 @@ def _read_predictions(table: Path, model: Model) -> Iterator[tuple[str, HeldOutC
             member = members[unescape(row["slide"])]
             person = patient_key(member.patient) if member.patient else copies[member.fingerprint]
             slide = HeldOutSlide(
-                member.id, member.fingerprint, labels[unescape(row["label"])], person, person
+                member.id,
+                member.fingerprint,
+                labels[unescape(row["label"])],
+                person,
+                member.cluster or person,
             )
             if len(classes) == 2:
                 columns = {scale: scale for scale in model.manifest.scales}

@@ -7,8 +7,8 @@ from itertools import count
 
 import numpy as np
 
-from featstore.errors import FeatstoreError
-from featstore.tables.patients import own_id, patient_key
+from featstore.errors import FeatstoreError, SettingsError
+from featstore.identity.groups import connected
 from featstore.text import some
 from featstore_heads.data.study import Subject
 from featstore_heads.settings import Settings, SplitBy
@@ -43,30 +43,16 @@ class Fold:
 def groups_of(subjects: Sequence[Subject], split_by: SplitBy) -> np.ndarray:
     """A number per subject, shared by those that no split may part.
 
-    Copies of one file always stay together. The numbers follow the patients' ids, not the slides'.
+    Copies of one slide always stay together. The numbers follow the patients' ids, not the slides'.
     """
-    leaders: dict[str, str] = {}
-
-    def leader(key: str) -> str:
-        while leaders.setdefault(key, key) != key:
-            leaders[key] = leaders[leaders[key]]
-            key = leaders[key]
-        return key
-
-    for subject in subjects:
-        keys = [f"1 {subject.id}", f"2 {subject.slide.record.fingerprint}"]
-        if subject.content:
-            keys.append(f"3 {subject.content}")
-        if split_by != "slide" and subject.patient:
-            keys.append(f"0 {subject.person}")
-        if split_by == "patient" and subject.patient:
-            # Two origins' P001 are two people. Should they be one after all, nothing leaks.
-            keys.append(f"0 patient {patient_key(own_id(subject.patient, subject.origin))}")
-        if split_by == "site":
-            keys.append(f"0 site {subject.site}")
-        joined = [leader(key) for key in keys]
-        leaders.update(dict.fromkeys(joined, min(joined)))
-    return np.unique([leader(f"1 {subject.id}") for subject in subjects], return_inverse=True)[1]
+    names = [s.identity.original if split_by == "slide" else s.cluster for s in subjects]
+    if split_by == "site":
+        linked = connected([subject.cluster, ("site", subject.site)] for subject in subjects)
+        first: dict[int, str] = {}
+        for name, group in sorted(zip(names, linked, strict=True)):
+            first.setdefault(group, name)
+        names = [first[group] for group in linked]
+    return np.unique(names, return_inverse=True)[1]
 
 
 def require_ids(subjects: Sequence[Subject], split_by: SplitBy) -> None:
@@ -88,11 +74,15 @@ def require_ids(subjects: Sequence[Subject], split_by: SplitBy) -> None:
 
 def make_folds(subjects: Sequence[Subject], classes: Sequence[str], ask: Settings) -> list[Fold]:
     """Folds whose training, validation and test slides each have every class, or a refusal."""
+    if ask.folds < 3 and ask.split_by != "site":
+        raise SettingsError("--folds must be at least 3: one tests, one validates, the rest train.")
     require_ids(subjects, ask.split_by)
     groups = groups_of(subjects, ask.split_by)
     members = _members(subjects, groups, len(classes), by_slide=ask.split_by == "slide")
     having = (members > 0).sum(axis=0)
     if having.min() < (2 if ask.split_by == "site" else ask.folds):
+        if ask.split_by == "site":
+            _refuse_linked_origins(subjects)
         raise _too_few(classes[having.argmin()], int(having.min()), ask)
 
     folds = []
@@ -114,6 +104,18 @@ def make_folds(subjects: Sequence[Subject], classes: Sequence[str], ask: Setting
             )
         folds += made
     return folds
+
+
+def _refuse_linked_origins(subjects: Sequence[Subject]) -> None:
+    origins = defaultdict(set)
+    for subject in subjects:
+        origins[subject.cluster].add(subject.origin)
+    if linked := [subject.id for subject in subjects if len(origins[subject.cluster]) > 1]:
+        raise FoldError(
+            f"The sites cannot be held out, since {len(linked):,} slides ({some(linked, 4)}) share "
+            "a patient id with another origin, or are copies. If those ids mean other people "
+            "there, give --independent. Otherwise use --split-by patient."
+        )
 
 
 def _too_few(name: str, number: int, ask: Settings) -> FoldError:

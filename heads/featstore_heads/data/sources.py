@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from featstore.errors import DamagedStoreError, SettingsError, StoreError
+from featstore.identity.copies import find_copies
+from featstore.identity.keys import Keys
 from featstore.store import Store, StoredSlide, StoreLike, open_store
+from featstore.store.space import ordered_scales
 from featstore_heads.settings import as_list
 
 Stores = StoreLike | Iterable[StoreLike]
@@ -33,7 +36,7 @@ def gather_slides(
                 rowless[record.id] = "no tissue"
             elif record.id not in slides:
                 slides[record.id], homes[record.id] = store[record.id], store.name
-            elif slides[record.id].record.fingerprint != record.fingerprint:
+            elif not _same_slide(slides[record.id], store[record.id]):
                 raise StoreError(
                     f"{homes[record.id]} and {store.name} each have a different slide named "
                     f"{record.id}. Extract one of them under another id."
@@ -44,6 +47,13 @@ def gather_slides(
         names = " or ".join(store.name for store in stores)
         raise StoreError(f"There is no slide with tissue in {names}. Run `featstore extract`.")
     return dict(sorted(slides.items())), {s: why for s, why in rowless.items() if s not in slides}
+
+
+def _same_slide(a: StoredSlide, b: StoredSlide) -> bool:
+    if a.record.fingerprint == b.record.fingerprint:
+        return True
+    shared = [name for name in ordered_scales(a.space.scales) if name in b.space.scales]
+    return find_copies([a, b], shared, Keys()) == [0, 0]
 
 
 def recorded_patients(slides: Iterable[StoredSlide]) -> dict[str, str]:

@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from featstore.errors import FeatstoreError, SettingsError
+from featstore.identity.keys import KeyFiles, Keys
 from featstore.identity.origins import slide_origins
+from featstore.identity.people import Identity, identify
+from featstore.identity.pretraining import seen_in_pretraining
 from featstore.store import Store, StoredSlide
 from featstore.store.compatibility import require_same_features
 from featstore.store.regions import TISSUE, resolve_region, rows_in_region
-from featstore.tables.patients import own_id, seen_in_pretraining
+from featstore.tables.patients import own_id
 from featstore.text import normalise, some
 from featstore_heads.data.bags import Bag
 from featstore_heads.data.sources import gather_slides, recorded_patients
@@ -29,9 +32,8 @@ class Subject:
     label: int
     patient: str | None
     site: str | None
-    origin: str | None = None
-    content: str | None = None
-    """Stands for its features: a pseudonymized copy has them too, but not its fingerprint."""
+    origin: str | None
+    identity: Identity
 
     @property
     def id(self) -> str:
@@ -39,15 +41,15 @@ class Subject:
 
     @property
     def person(self) -> str:
-        """The patient, or the slide's content where no patient is known."""
+        """The patient, or the slide and its copies where no patient is known."""
         if self.patient:
             return f"patient {patient_key(self.patient)}"
-        return f"slide {self.slide.record.fingerprint}"
+        return f"slide {self.identity.original}"
 
     @property
     def cluster(self) -> str:
         """Shared by the slides that may be of one person. Intervals resample clusters."""
-        return self.person
+        return self.identity.cluster
 
     @property
     def bag(self) -> Bag:
@@ -60,7 +62,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class Study:
-    """`slides` and `patients` cover every slide of the stores, with or without a label."""
+    """`slides`, `patients` and `identities` cover the unlabelled slides too."""
 
     stores: Sequence[Store]
     scales: list[str]
@@ -70,6 +72,8 @@ class Study:
     slides: dict[str, StoredSlide]
     patients: dict[str, str]
     origins: dict[str, str]
+    identities: dict[str, Identity]
+    keys: Keys
 
 
 def label_source(
@@ -107,7 +111,7 @@ def subjects_of(
     rows: Mapping[str, np.ndarray],
     origins: Mapping[str, str],
     sites: Mapping[str, str],
-    scales: Sequence[str],
+    identities: Mapping[str, Identity],
 ) -> list[Subject]:
     """The cohort's slides in the order of their ids. `sites` stand in where it gives none."""
     return [
@@ -118,7 +122,7 @@ def subjects_of(
             found.patient,
             found.site or sites.get(slide),
             origins.get(slide),
-            slides[slide].record.content(scales),
+            identities[slide],
         )
         for slide, found in sorted(cohort.slides.items())
     ]
@@ -130,6 +134,9 @@ def assemble(
     source: LabelSource,
     region: str | None,
     min_fraction: float,
+    *,
+    key: KeyFiles | None = None,
+    independent: bool = False,
 ) -> Study:
     first, *others = stores
     for store in others:
@@ -138,7 +145,10 @@ def assemble(
     recorded = recorded_patients(slides.values())
     origins, sites = slide_origins(stores)
     cohort = match_labels(slides, source, patients=recorded, origins=origins)
-    _refuse_relabelled_copies(cohort, slides, scales)
+    patients = match_patients(slides, source, patients=recorded, origins=origins)
+    keys = Keys(key, (store.location for store in stores))
+    identities = identify(slides, scales, patients, origins, keys, independent=independent)
+    _refuse_relabelled_copies(cohort, identities)
 
     if region is not None and normalise(region) == AUTO:
         raise SettingsError(
@@ -149,19 +159,16 @@ def assemble(
     found = {slide: region_rows(slides[slide], region, min_fraction) for slide in cohort.slides}
     cohort = cohort.without(rowless | {s: why for s, why in found.items() if isinstance(why, str)})
     rows = {slide: rows for slide, rows in found.items() if not isinstance(rows, str)}
-    patients = match_patients(slides, source, patients=recorded, origins=origins)
-    subjects = subjects_of(cohort, slides, rows, origins, sites, scales)
-    return Study(stores, scales, region, cohort, subjects, slides, patients, origins)
+    subjects = subjects_of(cohort, slides, rows, origins, sites, identities)
+    return Study(
+        stores, scales, region, cohort, subjects, slides, patients, origins, identities, keys
+    )
 
 
-def _refuse_relabelled_copies(
-    cohort: Cohort, slides: Mapping[str, StoredSlide], scales: Sequence[str]
-) -> None:
+def _refuse_relabelled_copies(cohort: Cohort, identities: Mapping[str, Identity]) -> None:
     copies = defaultdict(list)
     for slide in cohort.slides:
-        record = slides[slide].record
-        for mark in {record.fingerprint, record.content(scales)}:
-            copies[mark].append(slide)
+        copies[identities[slide].original].append(slide)
     for names in copies.values():
         if len({cohort.slides[slide].label for slide in names}) > 1:
             labels = some(f"{s} ({cohort.classes[cohort.slides[s].label]})" for s in names)
@@ -180,9 +187,5 @@ def pretraining_overlap(study: Study) -> list[str]:
         for name, slide in study.slides.items()
         if any(was_seen(slide.record, own.get(name)) for was_seen in tests)
     }
-    patients = {patient_key(study.patients[slide]) for slide in slides & study.patients.keys()}
-    return [
-        subject.id
-        for subject in study.subjects
-        if subject.id in slides or (subject.patient and patient_key(subject.patient) in patients)
-    ]
+    clusters = {study.identities[slide].cluster for slide in slides}
+    return [subject.id for subject in study.subjects if subject.cluster in clusters]

@@ -19,14 +19,14 @@ def training_cautions(study: Study, ask: Settings, results: Results, *, saved: b
             f"The encoder was pretrained on {len(seen):,} of the test slides or on their patients "
             f"({some(seen, 3)}). It saw no labels, but the result may be optimistic."
         )
-    marks = {s.id: {s.slide.record.fingerprint, s.content} - {None} for s in study.subjects}
-    copies = Counter(mark for own in marks.values() for mark in own)
-    if twins := [slide for slide, own in marks.items() if any(copies[mark] > 1 for mark in own)]:
+    copies = Counter(subject.identity.original for subject in study.subjects)
+    if twins := [s.id for s in study.subjects if copies[s.identity.original] > 1]:
         found.append(
-            f"Some files are stored under several names ({some(twins, 4)}). The copies were kept "
+            f"Some slides are stored under several names ({some(twins, 4)}). The copies were kept "
             "in one fold, and each counts as a slide."
         )
-    files = {(subject.person, subject.slide.record.fingerprint) for subject in study.subjects}
+    found += _assumptions(study, ask)
+    files = {(subject.cluster, subject.identity.original) for subject in study.subjects}
     if ask.split_by == "slide" and len({person for person, _ in files}) < len(files):
         found.append(
             "Some patients have several slides, and a split by slide can put them on both sides. "
@@ -46,6 +46,28 @@ def training_cautions(study: Study, ask: Settings, results: Results, *, saved: b
     if not saved:
         found.append("This classifier cannot be saved without a pickle, so the model lacks it.")
     return found + result_cautions(results)
+
+
+def _assumptions(study: Study, ask: Settings) -> list[str]:
+    """What was taken to be true of the patients, without proof."""
+    found = []
+    named = {identity.cluster for identity in study.identities.values() if identity.patient.named}
+    if hidden := [s.id for s in study.subjects if s.patient and s.cluster not in named]:
+        found.append(
+            f"{len(hidden):,} slide(s) ({some(hidden, 3)}) have pseudonyms whose key is not at "
+            "hand. This result assumes that none of their patients is also here under another id. "
+            "If you have the key, give it with --key."
+        )
+    people = {(subject.cluster, subject.person) for subject in study.subjects}
+    clusters = Counter(cluster for cluster, _ in people)
+    if ask.independent:
+        found.append("By --independent, one patient id under two origins counts as two people.")
+    elif linked := sum(count > 1 for count in clusters.values()):
+        found.append(
+            f"{linked:,} patient(s) may be here under more than one origin or id. They keep their "
+            "own labels, but share a fold and count once in the intervals."
+        )
+    return found
 
 
 def result_cautions(

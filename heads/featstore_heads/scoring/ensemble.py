@@ -1,7 +1,6 @@
-"""A saved model at work: which folds may score a slide, on which rows, and with what result."""
+"""A saved model at work: the mean of its folds' heads on one slide."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,19 +8,18 @@ import numpy as np
 from featstore.errors import ModelError
 from featstore.store import StoredSlide
 from featstore.store.models import REFERENCE
-from featstore.tables.patients import is_universal, own_id, patient_key
-from featstore.text import some
 from featstore_heads import novelty
 from featstore_heads.data.bags import mean_row
+from featstore_heads.data.rows import GB, memory_budget
 from featstore_heads.evaluation.decision import Decision
-from featstore_heads.model import Member, Model, weights_name
+from featstore_heads.model import Model, weights_name
 from featstore_heads.outcomes import Outcome, detected_rows, mean
 from featstore_heads.settings import AUTO
 from featstore_heads.trainers import BUILT_IN, choose_head
 from featstore_heads.trainers.interface import Head, Predictor, predict
 from featstore_heads.trainers.linear import Linear
 
-_Person = tuple[str | None, str]  # the lab, unless the id holds everywhere, and the id
+_MAX_LOADED_BYTES = GB
 
 
 @dataclass(frozen=True)
@@ -36,101 +34,15 @@ class Scored:
     region_found: bool
 
 
-def _people(patient: str | None, origin: str | None, labs: list[str | None]) -> set[_Person]:
-    """Who a patient of `origin` would be in each of `labs`."""
-    if not patient:
-        return set()
-    own = own_id(patient, origin)
-    return {
-        (None if is_universal(own) else (lab or "").casefold(), patient_key(own)) for lab in labs
-    }
-
-
-class Acquaintance:
-    """Which folds never trained on a slide or its patient.
-
-    `patients` gives the patients of the slides to score, and of any of the model's own slides.
-    An id counts within its origin. Origins that share a slide are one lab under two names.
-    """
-
-    def __init__(
-        self,
-        members: list[Member],
-        slides: Mapping[str, StoredSlide],
-        patients: Mapping[str, str],
-        origins: Mapping[str, str],
-        scales: list[str],
-    ) -> None:
-        self._scales = scales
-        self._by_content = {m.content: m.fingerprint for m in members if m.content}
-        self._tested = {member.fingerprint: member.folds for member in members if member.folds}
-        self._names: dict[str, set[_Person]] = defaultdict(set)
-        for member in members:
-            absent = member.id not in slides
-            for patient in (member.patient, patients.get(member.id) if absent else None):
-                self._names[member.fingerprint] |= _people(patient, member.origin, [member.origin])
-        homes = {member.fingerprint: member.origin for member in members}
-        labs: dict[str | None, set[str | None]] = defaultdict(set)
-        for name, slide in slides.items():
-            if self._fingerprint(slide) in homes:
-                labs[origins.get(name)].add(homes[self._fingerprint(slide)])
-        if not labs[None] and None not in homes.values():  # one's own slides may be any lab's
-            labs[None] = set(homes.values())
-        for name, slide in slides.items():
-            origin = origins.get(name)
-            found = _people(patients.get(name), origin, [origin, *labs[origin]])
-            self._names[self._fingerprint(slide)] |= found
-        self._ids = {name for known in self._tested for _, name in self._names[known]}
-        self._of_patient = defaultdict(list)
-        for fingerprint, folds in self._tested.items():
-            for person in self._names[fingerprint]:
-                self._of_patient[person].append(set(folds))
-
-    def of(self, slide: StoredSlide) -> tuple[str | None, list[str]]:
-        """What training had of the slide, and if anything, the folds that tested that."""
-        fingerprint = self._fingerprint(slide)
-        if fingerprint in self._tested:
-            return "slide", self._tested[fingerprint]
-        relatives = [folds for name in self._names[fingerprint] for folds in self._of_patient[name]]
-        if not relatives:
-            return None, []
-        # After a split by slide, no fold may have been spared the whole patient.
-        return "patient", sorted(set.intersection(*relatives) or set.union(*relatives))
-
-    def has_namesake(self, slide: StoredSlide) -> bool:
-        """Whether training had the id of the slide's patient, but only under another origin."""
-        names = {name for _, name in self._names[self._fingerprint(slide)]}
-        return self.of(slide)[0] is None and not names.isdisjoint(self._ids)
-
-    def doubts(self, slides: Mapping[str, StoredSlide]) -> list[str]:
-        """What may have been in training without being recognised."""
-        if not self._tested:
-            return [
-                "A packed model does not know its training slides. If any of these slides or "
-                "their patients were among them, their scores are too good."
-            ]
-        if names := [name for name, slide in slides.items() if self.has_namesake(slide)]:
-            return [
-                f"{len(names):,} slide(s) ({some(names, 3)}) have a training patient's id under "
-                "another origin, and count as other people. If they are the same, their scores "
-                "are too good: score the unpacked store, or merge both under one --origin."
-            ]
-        return []
-
-    def _fingerprint(self, slide: StoredSlide) -> str:
-        """As the model knows it. A pseudonymized copy has another, but the same features."""
-        content = slide.record.content(self._scales) or ""
-        return self._by_content.get(content, slide.record.fingerprint)
-
-
 class Ensemble:
-    """The heads of all scales and folds, each loaded when it is first needed."""
+    """The heads of all scales and folds, loaded when they are needed, and kept while they fit."""
 
     def __init__(
         self, model: Model, head: Head | None, unsaved: Mapping[tuple[str, str], Predictor]
     ) -> None:
         self._model = model
         self._loaded = {weights_name("heads", *key): found for key, found in unsaved.items()}
+        self._room = min(_MAX_LOADED_BYTES, memory_budget(None) // 4)
         manifest = model.manifest
         names = {weights_name("heads", s, fold) for s in manifest.scales for fold in manifest.folds}
         if names - manifest.files.keys() - self._loaded.keys():
@@ -159,20 +71,20 @@ class Ensemble:
         if rule == AUTO:
             inside = mean(self._inside(slide, scale, folds) for scale in manifest.scales)
             rows, found = detected_rows(inside)
-        predictions: dict[str, dict] = {fold: {} for fold in folds}
-        means = {}
+        values = {}
         for scale in manifest.scales:
-            values = slide.features(scale, np.float16)
-            values = values if len(rows) == len(values) else values[rows]
-            means[scale] = mean_row(values)
-            for fold in folds:
-                predictions[fold][scale] = predict(self._load("heads", scale, fold), values)
-        outcome = Outcome.average([Outcome.of(rows, own) for own in predictions.values()])
+            stored = slide.features(scale, np.float16)
+            values[scale] = stored if len(rows) == len(stored) else stored[rows]
+        means = {scale: mean_row(own) for scale, own in values.items()}
+        outcome = _running_mean(
+            Outcome.of(
+                rows, {s: predict(self._load("heads", s, fold), v) for s, v in values.items()}
+            )
+            for fold in folds
+        )
 
         rule = rule if rule in manifest.decisions else manifest.region
-        decision = (
-            self._model.roster.decisions[rule][folds[0]] if seen else manifest.decisions[rule]
-        )
+        decision = self._model.fold_decision(rule, folds[0]) if seen else manifest.decisions[rule]
         distance = novelty.distance(self._model.reference, means)
         return Scored(outcome, decision, seen, folds, distance, found)
 
@@ -183,18 +95,33 @@ class Ensemble:
 
     def _load(self, kind: str, scale: str, fold: str) -> Predictor:
         name = weights_name(kind, scale, fold)
-        if name not in self._loaded:
-            head = self._head if kind == "heads" else Linear()
-            classes = len(self._model.manifest.classes) if kind == "heads" else 2
-            try:  # a received model may hold any tensors under a checksum that is right
-                loaded = head.load(self._model.tensors(name))
-                fits = predict(loaded, self._blank(scale)).probabilities.shape == (1, classes)
-            except (LookupError, ValueError, TypeError, RuntimeError) as error:
-                raise self._model.damaged(name) from error
-            if not fits:
-                raise self._model.damaged(name)
-            self._loaded[name] = loaded
-        return self._loaded[name]
+        if name in self._loaded:
+            return self._loaded[name]
+        head = self._head if kind == "heads" else Linear()
+        classes = len(self._model.manifest.classes) if kind == "heads" else 2
+        try:  # a received model may hold any tensors under a checksum that is right
+            loaded = head.load(tensors := self._model.tensors(name))
+            fits = predict(loaded, self._blank(scale)).probabilities.shape == (1, classes)
+        except (LookupError, ValueError, TypeError, RuntimeError) as error:
+            raise self._model.damaged(name) from error
+        if not fits:
+            raise self._model.damaged(name)
+        # Every slide visits all heads, so keeping the first ones beats any eviction.
+        if (size := 4 * sum(values.size for values in tensors.values())) <= self._room:
+            self._loaded[name], self._room = loaded, self._room - size
+        return loaded
 
     def _blank(self, scale: str) -> np.ndarray:
         return np.zeros((1, self._model.space.scales[scale].dim), np.float16)
+
+
+def _running_mean(outcomes: Iterator[Outcome]) -> Outcome:
+    """Like `Outcome.average`, with one fold's outcome in memory at a time."""
+    first, count = next(outcomes), 1
+    totals = dict(first.locations), dict(first.pooled)
+    for outcome in outcomes:
+        count += 1
+        for total, own in zip(totals, (outcome.locations, outcome.pooled), strict=True):
+            total |= {name: total[name] + values for name, values in own.items()}
+    locations, pooled = ({name: v / count for name, v in total.items()} for total in totals)
+    return Outcome(first.rows, locations, pooled)

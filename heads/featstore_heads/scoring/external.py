@@ -1,9 +1,9 @@
 """External validation: a model's statistics on labelled slides whose patients it never saw."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 
-from featstore_heads import tables
+from featstore.text import some
 from featstore_heads.data.study import Subject
 from featstore_heads.evaluation.results import Results, evaluate
 from featstore_heads.evaluation.summary import Case
@@ -11,8 +11,37 @@ from featstore_heads.labels import Cohort
 from featstore_heads.model import Manifest
 from featstore_heads.report import validation_report
 from featstore_heads.report.cautions import result_cautions
+from featstore_heads.scoring import overlap
 from featstore_heads.scoring.ensemble import Scored
-from featstore_heads.settings import Log
+from featstore_heads.scoring.overlap import Overlap
+
+_REMEDIES = {
+    overlap.PACKED: "",
+    overlap.TRAINING_UNNAMED: "Name them with --key or --slide-table. ",
+    overlap.PSEUDONYM: "Give the key with --key. ",
+    overlap.NO_PATIENT: "Give a patient column, or a --slide-table. ",
+}
+
+
+def not_external(overlaps: Mapping[str, Overlap]) -> dict[str, str]:
+    """Why each slide that training had, or may have had, is left out of a validation."""
+    seen = {name: "seen in training" for name, found in overlaps.items() if found.seen}
+    unchecked = (name for name, found in overlaps.items() if found.unchecked)
+    return seen | dict.fromkeys(unchecked, "may be of a training patient")
+
+
+def overlap_cautions(overlaps: Mapping[str, Overlap]) -> list[str]:
+    """What could not be checked, and the way out."""
+    unchecked = defaultdict(list)
+    for name, found in overlaps.items():
+        if found.unchecked:
+            unchecked[found.unchecked].append(name)
+    return [
+        f"{len(names):,} slide(s) ({some(names, 3)}) cannot be checked for training patients: "
+        f"{reason}. So they count in no external validation. {_REMEDIES[reason]}"
+        "If you know that they are other people, give --independent."
+        for reason, names in unchecked.items()
+    ]
 
 
 def validate(
@@ -21,19 +50,18 @@ def validate(
     cohort: Cohort,
     subjects: list[Subject],
     scored: Mapping[str, Scored],
-    report: Path,
-    doubts: list[str],
-    log: Log,
-) -> Results | None:
-    """Writes the `report`, unless the subjects are all of one class."""
-    if len({subject.label for subject in subjects}) < 2:
-        log("No external validation: it needs slides of two classes that training never saw.")
-        return None
+    cautions: list[str],
+    *,
+    independent: bool,
+) -> tuple[Results, str]:
+    """The results and their report. The subjects must be of two classes or more."""
     cases = [Case(s, scored[s.id].outcome, scored[s.id].decision) for s in subjects]
     results = evaluate([cases], cohort, rule, cases[0].decision, manifest.settings.seed)
     unlike = sum(scored[subject.id].distance > 1 for subject in subjects)
-    cautions = result_cautions(results, unlike=unlike, trained_region=manifest.region)
-    results = results.model_copy(update={"cautions": doubts + cautions})
-    with tables.whole_file(report) as file:
-        file.write(validation_report(manifest, results, cases))
-    return results
+    cautions = cautions + result_cautions(results, unlike=unlike, trained_region=manifest.region)
+    if independent:
+        cautions.insert(
+            0, "That these patients were not in training is the user's word (--independent)."
+        )
+    results = results.model_copy(update={"cautions": cautions, "independent": independent})
+    return results, validation_report(manifest, results, cases)

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
+from featstore.identity.keys import KeyFiles, Keys
 from featstore.identity.origins import slide_origins
+from featstore.identity.people import identify
 from featstore.store.compatibility import require_same_features
 from featstore.store.regions import TISSUE
 from featstore.tables.patients import told_apart
@@ -20,9 +22,10 @@ from featstore_heads.evaluation.results import Results
 from featstore_heads.labels import Cohort, match_labels, match_patients
 from featstore_heads.model import Manifest, Model
 from featstore_heads.progress import Clock
-from featstore_heads.scoring.ensemble import Acquaintance, Ensemble, Scored
-from featstore_heads.scoring.external import validate
+from featstore_heads.scoring.ensemble import Ensemble, Scored
+from featstore_heads.scoring.external import not_external, overlap_cautions, validate
 from featstore_heads.scoring.locations import Heatmaps, location_rows
+from featstore_heads.scoring.overlap import Overlap, find_overlap
 from featstore_heads.scoring.region_rule import choose_rule, refusal
 from featstore_heads.settings import AUTO, ENSEMBLE, Log, PathLike, silent
 from featstore_heads.trainers.interface import Head
@@ -34,6 +37,7 @@ class ScoreResult:
     """`rows` are those of the table at `out`. `refused` and `empty` slides have none.
 
     `validation` and `report` are set when labels were given for slides that training never saw.
+    When labels were given and they are not, `withheld` says why.
     """
 
     out: Path
@@ -45,6 +49,7 @@ class ScoreResult:
     validation: Results | None = None
     report: Path | None = None
     cautions: list[str] = field(default_factory=list)
+    withheld: str | None = None
 
     @property
     def slides(self) -> int:
@@ -67,10 +72,9 @@ class ScoreResult:
             "unlike_training": [row["slide"] for row in self.rows if row["unlike_training"]],
             "refused": self.refused,
             "empty": self.empty,
-            "auc": self.auc,
             "validation": self.validation.to_json() if self.validation else None,
             "report": str(self.report) if self.report else None,
-        }
+        } | ({"withheld": self.withheld} if self.withheld else {"auc": self.auc})
 
 
 def score(
@@ -88,6 +92,7 @@ def score(
     site_column: str | None = None,
     positive: str | None = None,
     ignore_label: str | Iterable[str] = (),
+    key: KeyFiles | None = None,
     independent: bool = False,
     heatmaps: PathLike | None = None,
     locations: PathLike | None = None,
@@ -114,7 +119,7 @@ def score(
 
     patients, (origins, sites) = recorded_patients(slides.values()), slide_origins(opened)
     # A table may also name the patients of training slides that are not in these stores.
-    cohort, absent = None, {member.id for member in saved.roster.slides} - slides.keys()
+    cohort, absent = None, {}
     if table := labels or slide_table:
         source = label_source(
             table,
@@ -128,11 +133,10 @@ def score(
             cohort = match_labels(
                 slides, source, classes=manifest.classes, patients=patients, origins=origins
             )
-        patients = match_patients(absent, source) | match_patients(
-            slides, source, patients=patients, origins=origins
-        )
+        absent = match_patients({m.id for m in saved.roster.slides} - slides.keys(), source)
+        patients = match_patients(slides, source, patients=patients, origins=origins)
     patients = {s: code.patient for s in slides if (code := tcga_barcode(s))} | patients
-    patients |= told_apart({s: patients[s] for s in slides if s in patients}, origins)
+    patients = told_apart(patients, origins)
 
     searched = TISSUE if rule == AUTO else rule
     found = {}
@@ -157,9 +161,11 @@ def score(
     ensemble = Ensemble(
         saved, trained.head if trained else head, trained.unsaved if trained else {}
     )
-    acquaintance = Acquaintance(saved.roster.slides, slides, patients, origins, manifest.scales)
-    doubts = acquaintance.doubts(slides)
-    unseen = "no" if saved.roster.slides else "unknown"
+    keys = Keys(key, [saved.location, *(store.location for store in opened)])
+    identities = identify(slides, manifest.scales, patients, origins, keys, independent=independent)
+    overlaps = find_overlap(
+        saved.roster, manifest.scales, slides, identities, absent, keys, independent=independent
+    )
     rows: list[tables.Row] = []
     clock, kept = Clock(len(wanted), "slides", log), {}
     with ExitStack() as files:
@@ -169,9 +175,9 @@ def score(
         if heatmaps:
             maps = files.enter_context(Heatmaps(Path(heatmaps).expanduser(), manifest.classes))
         for name, positions in wanted.items():
-            slide = slides[name]
+            slide, overlap = slides[name], overlaps[name]
             try:
-                scored = ensemble.score(slide, rule, positions, *acquaintance.of(slide))
+                scored = ensemble.score(slide, rule, positions, overlap.seen, overlap.folds)
                 if maps:
                     maps.add(slide, scored.outcome)
                 if location_table:
@@ -183,22 +189,38 @@ def score(
                 refused[name] = str(error)
                 _warn(str(error), log)
                 continue
-            rows.append(_row(name, scored, manifest, rule, patients.get(name), cohort, unseen))
+            rows.append(_row(name, scored, manifest, rule, patients.get(name), cohort, overlap))
             if cohort and name in cohort.slides:
                 kept[name] = scored
             clock.advance()
         tables.append_rows(score_table, rows, header=True)
 
-    validation, report = None, paths[0].with_suffix(".report.html")
+    validation, withheld, report = None, None, paths[0].with_suffix(".report.html")
+    # Without labels, the table's `unknown` says enough of slides that merely lack a patient.
+    doubted = {
+        n: o for n, o in overlaps.items() if n in kept or not (cohort or saved.roster.slides)
+    }
+    cautions = overlap_cautions(doubted)
     if cohort:
-        seen = {name: "seen in training" for name, scored in kept.items() if scored.seen}
-        cohort = cohort.without(dict.fromkeys(refused, "could not be scored") | seen)
+        left_out = not_external({name: overlaps[name] for name in kept})
+        cohort = cohort.without(dict.fromkeys(refused, "could not be scored") | left_out)
         log(cohort.summary())
         used = {name: scored.outcome.rows for name, scored in kept.items()}
-        subjects = subjects_of(cohort, slides, used, origins, sites, manifest.scales)
-        validation = validate(manifest, rule, cohort, subjects, kept, report, doubts, log)
-    for doubt in doubts if validation is None else ():  # otherwise they are among its cautions
-        log(f"Caution: {doubt}")
+        subjects = subjects_of(cohort, slides, used, origins, sites, identities)
+        if len({subject.label for subject in subjects}) < 2:
+            withheld = (
+                " ".join(cautions) or "It needs slides of two classes that training never saw."
+            )
+            log(f"No external validation. {withheld}")
+        else:
+            validation, page = validate(
+                manifest, rule, cohort, subjects, kept, cautions, independent=independent
+            )
+            with tables.whole_file(report) as file:
+                file.write(page)
+    else:
+        for caution in cautions:
+            log(f"Caution: {caution}")
     return ScoreResult(
         paths[0],
         manifest.positive,
@@ -208,7 +230,8 @@ def score(
         empty,
         validation,
         report if validation else None,
-        doubts,
+        cautions,
+        withheld,
     )
 
 
@@ -238,7 +261,7 @@ def _row(
     rule: str,
     patient: str | None,
     cohort: Cohort | None,
-    unseen: str,
+    overlap: Overlap,
 ) -> tables.Row:
     pooled, classes = scored.outcome.pooled, manifest.classes
     row = {"slide": name} | tables.probability_cells(pooled)
@@ -247,7 +270,10 @@ def _row(
     if rule == AUTO:
         row["region_found"] = scored.region_found
     row |= {"unlike_training": scored.distance > 1, "distance": round(scored.distance, 3)}
-    row |= {"in_training": scored.seen or unseen, "patient": patient}
+    row |= {
+        "in_training": scored.seen or ("unknown" if overlap.unchecked else "no"),
+        "patient": patient,
+    }
     if cohort:
         row["label"] = classes[cohort.slides[name].label] if name in cohort.slides else None
     return row

@@ -10,6 +10,9 @@ from typing import Any
 
 import xxhash
 
+from featstore.identity.copies import sketch_of
+from featstore.identity.keys import KeyFiles
+from featstore.identity.roster import Member, Roster, one_way
 from featstore.storage.files import MANIFEST
 from featstore.store.compatibility import choose_scales
 from featstore.store.documents import checksum, digest
@@ -78,6 +81,8 @@ def train(
     positive: str | None = None,
     ignore_label: str | Iterable[str] = (),
     split_by: str = "patient",
+    key: KeyFiles | None = None,
+    independent: bool = False,
     region: str | None = None,
     min_region_fraction: float = 0.0,
     head: Any = "mlp",
@@ -106,11 +111,15 @@ def train(
         repeats=repeats,
         epochs=epochs,
         seed=seed,
+        independent=independent,
     )
     columns = (slide_column, patient_column, site_column)
     source = label_source(labels, target, slide_table, columns, positive, ignore_label)
     budget, draft, opened = memory_budget(memory), Draft(Path(out)), open_stores(stores)
-    study = assemble(opened, choose_scales(opened[0], scales), source, region, min_region_fraction)
+    names = choose_scales(opened[0], scales)
+    study = assemble(
+        opened, names, source, region, min_region_fraction, key=key, independent=independent
+    )
     log(study.cohort.summary())
     if folds_from is None:
         plan = make_folds(study.subjects, study.cohort.classes, settings)
@@ -118,7 +127,7 @@ def train(
         path = Path(folds_from).expanduser()
         plan = read_folds(path, study.subjects, study.cohort.classes, settings.split_by)
     made = {"folds": max(fold.number for fold in plan), "repeats": plan[-1].repeat}
-    settings = settings.model_copy(update=made)
+    settings = checked(Settings, **settings.model_dump() | made)
     trainer = choose_head(head, preset, epochs)
     log(_describe(study, settings, trainer))
     if memory is not None and budget < WORKING_BYTES:
@@ -205,20 +214,30 @@ def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: Draft) -> 
     return TrainResult(Path(draft.name).expanduser(), results, predictions, head, unsaved)
 
 
-def _roster(study: Study, folds: Sequence[Fold], verdicts: Mapping[str, Verdicts]) -> model.Roster:
+def _roster(study: Study, folds: Sequence[Fold], verdicts: Mapping[str, Verdicts]) -> Roster:
     places = {subject.id: at for at, subject in enumerate(study.subjects)}
     slides = [
-        model.Member(
+        Member(
             id=name,
             fingerprint=slide.record.fingerprint,
             patient=study.patients.get(name),
             origin=study.origins.get(name),
             content=slide.record.content(study.scales),
+            marks=[one_way(mark) for mark in study.keys.fingerprints(name)],
+            sketch=sketch_of(slide, study.scales[-1]),
+            cluster=(identity := study.identities[name]).cluster,
+            universal_ids=sorted(identity.patient.universal),
+            local_ids=sorted(identity.patient.local),
+            named=identity.patient.named,
             folds=[fold.name for fold in folds if name in places and fold.test[places[name]]],
         )
         for name, slide in study.slides.items()
     ]
-    return model.Roster(slides=slides, decisions={r: v.by_fold for r, v in verdicts.items()})
+    decisions = {
+        rule: {fold: decision.model_dump() for fold, decision in found.by_fold.items()}
+        for rule, found in verdicts.items()
+    }
+    return Roster(slides=slides, decisions=decisions)
 
 
 def _prediction_rows(study: Study, folds: Sequence[Fold], tested: Tested) -> list[tables.Row]:
