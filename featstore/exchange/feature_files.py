@@ -1,5 +1,6 @@
 """The HDF5 files of CLAM, TRIDENT and STAMP: their arrays, and what they say about them."""
 
+import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from featstore.errors import FeatstoreError
-from featstore.exchange.exporting import LEVEL0_MPP
+from featstore.exchange.export_formats import LEVEL0_MPP, LEVEL0_MPP_XY, SLIDE_ID, file_stem
 from featstore.store.records import MAX_ROWS
 from featstore.store.space import MAX_DIM
 from featstore.validated import Frozen
@@ -41,21 +42,34 @@ class Statement(Frozen):
     side: PositiveFloat | None = None
     """Of a patch, in the unit of the coordinates."""
     size: tuple[PositiveInt, PositiveInt] | None = None
+    mpp_xy: tuple[PositiveFloat, PositiveFloat] | None = None
+    """Where level 0's pixels are not square."""
+    slide: str | None = None
+    """The slide's id, where the file's name is its percent-encoded form."""
 
 
 def read_statement(path: Path, format: str) -> Statement:
     with _opened(path, format) as (file, features, coords):
+        own = _attributes(file)
         if format == "clam":
-            return Statement(dim=features.shape[1], coords="level0")
-        if format == "trident":
-            return _trident(path, features, _attributes(coords))
-        return _stamp(features, _attributes(file))
+            said = Statement(dim=features.shape[-1], coords="level0")
+        elif format == "trident":
+            said = _trident(path, features, _attributes(coords))
+        else:
+            said = _stamp(features, own)
+        slide = str(json.loads(own[SLIDE_ID])) if SLIDE_ID in own else None
+        ours = {
+            "mpp_xy": tuple(map(float, own.get(LEVEL0_MPP_XY, ()))) or None,
+            "slide": slide if slide and file_stem(slide) == path.stem else None,  # or was renamed
+        }
+        return Statement.model_validate(said.model_dump() | ours)
 
 
 def read_arrays(path: Path, format: str) -> tuple[np.ndarray, np.ndarray]:
     """(N, D) features, and (N, 2) top left corners in the file's unit."""
     with _opened(path, format) as (_, features, coords):
-        return features[...], coords[...].astype(np.float64)
+        rows, corners = (found[...].reshape(found.shape[-2:]) for found in (features, coords))
+        return rows, corners.astype(np.float64)
 
 
 def _trident(path: Path, features: "h5py.Dataset", said: dict[str, Any]) -> Statement:
@@ -64,7 +78,7 @@ def _trident(path: Path, features: "h5py.Dataset", said: dict[str, Any]) -> Stat
     power = said.get("level0_magnification")
     width, height = said.get("level0_width"), said.get("level0_height")
     return Statement(
-        dim=features.shape[1],
+        dim=features.shape[-1],
         coords="level0",
         encoder=_attributes(features).get("encoder") or named,
         patch_size=said.get("patch_size"),
@@ -81,7 +95,7 @@ def _stamp(features: "h5py.Dataset", said: dict[str, Any]) -> Statement:
     side = said.get("tile_size_um") or (said.get("tile_size") if said.get("unit") == "um" else None)
     pixels = said.get("tile_size_px")
     return Statement(
-        dim=features.shape[1],
+        dim=features.shape[-1],
         coords="um" if side else None,
         encoder=said.get("extractor"),
         patch_size=pixels,
@@ -105,7 +119,7 @@ def _opened(
     try:
         with h5py.File(path, "r", locking=False) as file:
             features, coords = (_dataset(file, name) for name in (DATASETS[format], "coords"))
-            if coords.shape != (len(features), 2):
+            if coords.shape[-2:] != (features.shape[-2], 2):
                 raise ValueError(
                     f"its features are {features.shape}, but its coords {coords.shape}"
                 )
@@ -128,6 +142,8 @@ def _dataset(file: "h5py.File", name: str) -> "h5py.Dataset":
     if not isinstance(found, h5py.Dataset) or found.is_virtual or found.external:
         raise ValueError(f"`{name}` is not an array that lies in the file itself")
     shape: tuple[int, ...] = found.shape or ()
+    if len(shape) == 3 and shape[0] == 1:  # a batch of one slide, as UNI2-h's are published
+        shape = shape[1:]
     if len(shape) != 2 or found.dtype.kind not in "fiu":
         raise ValueError(f"`{name}` is {found.dtype} of shape {shape}, not a row of numbers a tile")
     declared = max(math.prod(shape), math.prod(found.chunks or ())) * found.dtype.itemsize

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.exchange.feature_files import (
     DATASETS,
@@ -17,6 +19,7 @@ from featstore.exchange.feature_files import (
     read_statement,
 )
 from featstore.exchange.selection import PathLike
+from featstore.storage.outputs import check_parent
 from featstore.store import FeatureSpace, Store, scale_name, vectors
 from featstore.store.creation import ensure_store, foreign_space
 from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
@@ -52,11 +55,11 @@ class _Source:
     id: str
     path: Path
     space: FeatureSpace
-    mpp: float
-    unit: float
-    """Level-0 pixels per unit of its coordinates."""
-    side: float
-    """Of a patch, in level-0 pixels."""
+    mpp: tuple[float, float]
+    unit: np.ndarray
+    """Level-0 pixels per unit of its coordinates, along x and y."""
+    side: np.ndarray
+    """Of a patch in level-0 pixels, along x and y."""
     size: tuple[int, int] | None
     patient: str | None
 
@@ -82,14 +85,17 @@ def import_features(
         raise SettingsError(f"The format must be one of {', '.join(DATASETS)}, not {format!r}.")
     power = None if scale is None else float(scale_name(scale).removesuffix("x"))
     given = {"encoder": encoder, "patch_size": patch_size, "scale": power, "coords": coords}
-    files, result, sources = _find_files(Path(folder).expanduser(), format), Imported(), []
-    mpps, patients = _read_slide_table(slide_table, list(files)) if slide_table else ({}, {})
-    for slide, path in files.items():
+    check_parent(Path(store).expanduser(), "--store")
+    result, sources, files = Imported(), [], {}
+    for slide, path in _find_files(Path(folder).expanduser(), format).items():
         try:
             said = read_statement(path, format)
+            files[said.slide or slide] = path, said
         except FeatureFileError as error:
             result.failed[slide] = str(error)
-            continue
+    ids = [*files, *result.failed]
+    mpps, patients = _read_slide_table(slide_table, ids) if slide_table else ({}, {})
+    for slide, (path, said) in files.items():
         said = _completed(said, given | {"mpp": mpps.get(slide, mpp)}, path)
         sources.append(_source(slide, path, said, patients.get(slide)))
     if not sources:
@@ -177,10 +183,16 @@ def _source(slide: str, path: Path, said: Statement, patient: str | None) -> _So
     shrink = 10 / said.scale / said.mpp  # level-0 pixels per pixel of a patch
     if said.coords != "um" and math.isclose(shrink, round(shrink), rel_tol=0.1):
         shrink = round(shrink)  # these tools cut from a pyramid level, whatever its exact µm/px
-    unit = {"level0": 1, "um": 1 / said.mpp, "patch": shrink}[said.coords]
-    side = said.side * unit if said.side else said.patch_size * shrink
+    aspect = np.divide(said.mpp_xy, np.mean(said.mpp_xy)) if said.mpp_xy else np.ones(2)
+    x, y = (said.mpp * aspect).tolist()
+    unit = {"level0": np.ones(2), "um": 1 / np.array([x, y]), "patch": np.full(2, shrink)}[
+        said.coords
+    ]
+    side = said.side * unit if said.side else np.full(2, said.patch_size * shrink)
+    if said.coords != "um":
+        side = side / aspect
     space = foreign_space(said.encoder, {f"{said.scale}x": said.dim}, said.patch_size)
-    return _Source(slide, path, space, said.mpp, unit, side, said.size, patient)
+    return _Source(slide, path, space, (x, y), unit, side, said.size, patient)
 
 
 def _add(source: _Source, format: str, store: Store) -> str | FeatstoreError:
@@ -189,11 +201,11 @@ def _add(source: _Source, format: str, store: Store) -> str | FeatstoreError:
         features, corners = read_arrays(source.path, format)
         centers, rows = corners * source.unit + source.side / 2, {store.scales[0]: features}
         record, values = vectors.checked_slide(
-            source.id, store.space, centers, source.mpp, rows, source.patient, None, None
+            source.id, store.space, centers, source.mpp[0], rows, source.patient, None, None
         )
     except (FeatureFileError, SettingsError) as error:
         return error
-    geometry = record.geometry.model_copy(update={"size": source.size})
+    geometry = record.geometry.model_copy(update={"size": source.size, "mpp": source.mpp})
     with store.claim(source.id):
         if store.record(source.id) is None:
             store.commit(record.model_copy(update={"geometry": geometry}), values)

@@ -1,11 +1,16 @@
 """`preview`: what extraction would do with each slide, on one page, without an encoder."""
 
+import html
+import io
 import os
+import re
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from urllib.parse import unquote
 
 import jinja2
+from PIL import Image
 
 from featstore.annotations import read_outlines
 from featstore.encoders.threads import one_thread_per_call, thread_pool
@@ -19,11 +24,13 @@ from featstore.pixels.survey import reason_for, survey
 from featstore.pixels.tissue import MASK_MPP
 from featstore.slides.discovery import SlideSource
 from featstore.slides.slide import open_slide
+from featstore.storage.outputs import Batch, OutputKind, check_file, check_folder, text_kind
 from featstore.store import Geometry, Outline
 from featstore.store.layout import slide_key
 from featstore.store.regions import inside
 
-_MARK = '<meta name="generator" content="featstore preview">'
+_MARK = "featstore preview"
+_PAGE = text_kind("a preview", f'<meta name="generator" content="{_MARK}">')
 
 
 @dataclass
@@ -65,20 +72,42 @@ def preview(
     stride = stride_um(settings.check_overlap(overlap))
     inputs = gather(slides, manifest=manifest, annotations=annotations, mpp=mpp)
     page = Path(out).expanduser() / "index.html"
-    if page.exists() and _MARK.encode() not in page.read_bytes():
-        raise FeatstoreError(f"{page} exists and is not a preview. Give another folder.")
-    (page.parent / "pictures").mkdir(parents=True, exist_ok=True)
-    look = partial(_look, folder=page.parent, stride=stride, stain=choice, mpp=mpp)
-    with one_thread_per_call(), thread_pool(min(8, os.cpu_count() or 1), "preview") as pool:
-        result = Preview(page, list(pool.map(look, inputs.sources)), inputs.unmatched_annotations)
+    check_folder(page.parent / "pictures", "--out")
+    check_file(page, "--out", _PAGE)
+    keys = {slide_key(source.id) for source in inputs.sources}
+    earlier, kind = sorted(page.parent.glob("pictures/*.jpg")), _picture_kind(page)
+    for path in earlier:
+        if path.stem.rpartition("-")[0] in keys:
+            kind.check(path, "--out")
+    batch = Batch(page.parent)
+    look = partial(_look, batch=batch, stride=stride, stain=choice, mpp=mpp)
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    html = pages.get_template("preview.html").render(preview=result, stride=stride, colour=colour)
-    page.write_text(html, encoding="utf-8", errors="backslashreplace")
+    with batch.open():
+        with one_thread_per_call(), thread_pool(min(8, os.cpu_count() or 1), "preview") as pool:
+            seen = list(pool.map(look, inputs.sources))
+        result = Preview(page, seen, inputs.unmatched_annotations)
+        text = pages.get_template("preview.html").render(
+            preview=result, stride=stride, colour=colour
+        )
+        batch.write(page.name, text.encode(errors="backslashreplace"))
+        batch.remove((f"pictures/{path.name}" for path in earlier), kind)
     return result
 
 
+def _picture_kind(page: Path) -> OutputKind:
+    """The pictures that carry the mark, or that the earlier `page` shows."""
+    text = page.read_text("utf-8", "replace") if page.exists() else ""
+    shown = {unquote(html.unescape(name)) for name in re.findall('src="pictures/([^"]*)"', text)}
+
+    def matches(path: Path) -> bool:
+        with Image.open(path) as picture:
+            return path.name in shown or picture.info.get("comment") == _MARK.encode()
+
+    return OutputKind("a preview's picture", matches)
+
+
 def _look(
-    source: SlideSource, folder: Path, stride: int, stain: StainChoice, mpp: float | None
+    source: SlideSource, batch: Batch, stride: int, stain: StainChoice, mpp: float | None
 ) -> SlidePreview:
     seen = SlidePreview(source.id)
     outlines: list[Outline] = []
@@ -103,5 +132,7 @@ def _look(
         seen.notes.append(f"Stain fit: {found.stain.fallback}.")
     for kind, picture in (map_pictures(found, outlines, stride) | pictures).items():
         seen.pictures[kind] = f"pictures/{slide_key(source.id)}-{kind}.jpg"
-        picture.save(folder / seen.pictures[kind], quality=88, subsampling=0)
+        jpeg = io.BytesIO()
+        picture.save(jpeg, "jpeg", quality=88, subsampling=0, comment=_MARK)
+        batch.write(seen.pictures[kind], jpeg.getbuffer())
     return seen

@@ -14,10 +14,11 @@ from featstore.pretrain.cache import stain_numbers
 from featstore.pretrain.hyperparameters import RANDOM, choose_hyperparameters, whole_batch
 from featstore.pretrain.loop import Progress, Trainer
 from featstore.pretrain.network import repeatable
-from featstore.pretrain.output import Output
+from featstore.pretrain.output import Output, check_output
 from featstore.pretrain.processes import join_processes
 from featstore.pretrain.run import PretrainResult, Run
 from featstore.pretrain.sources import excluded_by, open_sources
+from featstore.storage.outputs import check_folder
 from featstore.store.documents import digest
 from featstore.store.space import ScaleChoice
 
@@ -74,6 +75,9 @@ def pretrain(
     if not checkpoint_every >= 0:
         raise SettingsError(f"--checkpoint-every is in seconds, and cannot be {checkpoint_every}.")
     names, init = choose_scales(scales), init or recipe.default_init
+    check_output(out := Path(out).expanduser(), names)
+    if cache:
+        check_folder(Path(cache).expanduser(), "--cache")
     inputs = gather(slides, manifest=manifest, mpp=mpp)
     starts = {} if init == RANDOM else load_encoders(init, names)
     earlier = [start.pretraining for start in starts.values() if start.pretraining]
@@ -102,7 +106,7 @@ def pretrain(
             "slides": digest(sorted({source.identity for source in sources})),
             "stain": stain_numbers(choice),
         }
-        output = Output(Path(out).expanduser(), job, {s: e.digest for s, e in starts.items()})
+        output = Output(out, job, {s: e.digest for s, e in starts.items()})
         listen = progress if progress and processes.leads else _unheard
         trainer = Trainer(recipe, processes, output, checkpoint_every, say, listen)
         root = Path(cache).expanduser() if cache else output.cache

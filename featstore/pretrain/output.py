@@ -2,8 +2,9 @@
 
 import io
 import json
+import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,47 @@ import numpy as np
 import safetensors.torch
 import torch
 import xxhash
+from PIL import Image
 
 from featstore.encoders.weights import encoder_bytes, load_encoders
 from featstore.errors import FeatstoreError
 from featstore.pretrain.moco import MEASURES, Moco
-from featstore.storage.folder import Folder
-from featstore.storage.outputs import sole_writer
+from featstore.storage.outputs import OutputKind, check_folder, sole_writer, text_kind, write_whole
 from featstore.store.records import Pretraining
 
 _WORK = "unfinished"
 _CURVE_POINTS = 200
 _TITLES = ("Loss", "Contrastive accuracy", "Spread (0 is collapsed)")
+_FIGURE_INCHES = (10, 3)
+_WORK_NAMES = re.compile(r"lock|patches|\..*|[\d.]+x\.safetensors")
+_CACHE_NAMES = re.compile(r"\..*|.*\.lock|[\d.]+x-[0-9a-f]{32}\.(rgb|json)")
+_CURVE_TABLE = text_kind("a table of pretraining curves", rf"\Astep,{','.join(MEASURES)}\n")
+
+
+def _shows_curves(path: Path) -> bool:
+    with Image.open(path) as picture:
+        plotted = picture.info.get("Software", "").startswith("Matplotlib")
+        shaped = picture.width * _FIGURE_INCHES[1] == picture.height * _FIGURE_INCHES[0]
+    return plotted and shaped and _CURVE_TABLE.recognises(path.with_suffix(".csv"))
+
+
+_CURVE_PICTURE = OutputKind("a picture of pretraining curves", _shows_curves)
+
+
+def check_output(root: Path, scales: Iterable[str]) -> None:
+    """Refuses a folder in which a run would replace or delete a user's file."""
+    check_folder(root / _WORK, "--out")
+    for scale in scales:
+        if not (root / f"{scale}.safetensors").exists():  # a finished scale is not written again
+            _CURVE_TABLE.check(root / f"{scale}.csv", "--out")
+            _CURVE_PICTURE.check(root / f"{scale}.png", "--out")
+    for folder, names in ((root / _WORK, _WORK_NAMES), (root / _WORK / "patches", _CACHE_NAMES)):
+        for path in folder.glob("*"):
+            if not names.fullmatch(path.name):
+                raise FeatstoreError(
+                    f"pretrain works in {folder} and then deletes it, but {path.name} is not its "
+                    "own. Move that, or give another --out."
+                )
 
 
 class Output:
@@ -34,7 +65,6 @@ class Output:
     def __init__(self, root: Path, job: Mapping[str, Any], starts: Mapping[str, str]) -> None:
         self.root, self.work = root, root / _WORK
         self.cache = self.work / "patches"
-        self._files = Folder(root)
         self._job, self._starts = dict(job), starts
 
     def job(self, scale: str) -> dict[str, Any]:
@@ -69,11 +99,11 @@ class Output:
         return record
 
     def finish(self, network_tensors: Mapping[str, torch.Tensor], record: Pretraining) -> None:
-        self._files.replace(self.encoder(record.scale).name, encoder_bytes(network_tensors, record))
+        write_whole(self.encoder(record.scale), encoder_bytes(network_tensors, record))
         self._checkpoint(record.scale).unlink(missing_ok=True)
 
     def save(self, scale: str, moco: Moco, history: np.ndarray, slides: str) -> None:
-        """`slides` stands for the patches, whose numbers the queue holds."""
+        """`slides` is a digest of the patches, whose indices the queue holds."""
         tensors = {name: tensor.cpu().contiguous() for name, tensor in moco.state().items()}
         tensors["history"] = torch.from_numpy(history)
         notes = {
@@ -83,7 +113,7 @@ class Output:
             "checksum": _checksum(tensors),
         }
         data = safetensors.torch.save(tensors, {"featstore": json.dumps(notes)})
-        self._files.replace(f"{_WORK}/{scale}.safetensors", data)
+        write_whole(self._checkpoint(scale), data)
 
     def restore(self, scale: str, moco: Moco, slides: str) -> np.ndarray:
         """Put a checkpoint's state into `moco`. Returns the measures of the steps that it took."""
@@ -112,8 +142,10 @@ class Output:
         """(steps, 3) measures as a table and as a picture."""
         rows = (f"{n},{a:.5g},{b:.5g},{c:.5g}\n" for n, (a, b, c) in enumerate(history, start=1))
         table = f"step,{','.join(MEASURES)}\n{''.join(rows)}"
-        self._files.replace(f"{scale}.csv", table.encode())
-        self._files.replace(f"{scale}.png", _picture(f"{self._job['method']} at {scale}", history))
+        write_whole(self.root / f"{scale}.csv", table.encode())
+        write_whole(
+            self.root / f"{scale}.png", _picture(f"{self._job['method']} at {scale}", history)
+        )
 
     def _checkpoint(self, scale: str) -> Path:
         return self.work / f"{scale}.safetensors"
@@ -165,7 +197,7 @@ def _picture(title: str, history: np.ndarray) -> bytes:
 
     rows = np.column_stack([np.arange(1, len(history) + 1), history])
     means = np.array([run.mean(axis=0) for run in np.array_split(rows, _CURVE_POINTS) if len(run)])
-    figure = Figure(figsize=(10, 3))
+    figure = Figure(figsize=_FIGURE_INCHES)
     figure.subplots_adjust(left=0.05, right=0.98, bottom=0.16, top=0.8)
     figure.suptitle(title)
     for column, axes in enumerate(figure.subplots(1, len(_TITLES)), start=1):

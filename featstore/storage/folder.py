@@ -71,9 +71,9 @@ class Folder:
     def write(self, files: Mapping[str, bytes | memoryview]) -> None:
         with self._writing():
             for key, data in files.items():
-                _write_synced(self._path(key), data)
+                write_synced(self._path(key), data)
             for folder in {parent for key in files for parent in Path(key).parents}:
-                _sync_folder(self.root / folder)
+                sync_folder(self.root / folder)
 
     def replace(self, key: str, data: bytes) -> None:
         with self._staged(key, data) as staged:
@@ -142,12 +142,12 @@ class Folder:
         staged = self._path(key).with_name(f".{uuid.uuid4().hex}.partial")  # hidden from listings
         with self._writing():
             try:
-                _write_synced(staged, data)
+                write_synced(staged, data)
                 yield staged
             finally:
                 staged.unlink(missing_ok=True)
             for folder in Path(key).parents:
-                _sync_folder(self.root / folder)
+                sync_folder(self.root / folder)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -181,7 +181,7 @@ def _remove_if_possible(path: Path) -> None:
         path.unlink()
 
 
-def _write_synced(path: Path, data: bytes | memoryview) -> None:
+def write_synced(path: Path, data: bytes | memoryview) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(
         path, "wb", opener=lambda name, flags: os.open(name, flags | _PLAIN_FILE, 0o666)
@@ -191,7 +191,7 @@ def _write_synced(path: Path, data: bytes | memoryview) -> None:
         os.fsync(file.fileno())
 
 
-def _sync_folder(path: Path) -> None:
+def sync_folder(path: Path) -> None:
     if os.name == "posix":  # Windows cannot open a folder
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,10 +1,15 @@
 """Probabilities drawn over a slide's thumbnail, from the store alone."""
 
+import io
 from collections.abc import Mapping
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
+from featstore.storage.outputs import OutputKind
 from featstore.store import StoredSlide
 
 RAMP = ((33, 102, 172), (146, 197, 222), (247, 247, 247), (244, 165, 130), (178, 24, 43))
@@ -13,7 +18,9 @@ RAMP = ((33, 102, 172), (146, 197, 222), (247, 247, 247), (244, 165, 130), (178,
 _OPACITY = 0.72
 _GAP = 8
 _TEXT = 14
-_INK = (30, 35, 42)
+_BAR = 160  # the colour bar's length
+_INK, _ALERT = (30, 35, 42), (255, 224, 130)
+_SOFTWARE = "featstore score"
 
 
 def colours(probabilities: np.ndarray, centre: float = 0.5) -> np.ndarray:
@@ -80,23 +87,76 @@ def panels(
 
 
 def sheet(
-    pictures: Mapping[str, Image.Image], captions: Mapping[str, str], key: str
+    pictures: Mapping[str, Image.Image],
+    captions: Mapping[str, str],
+    key: str,
+    centre: float = 0.5,
+    warning: str | None = None,
 ) -> Image.Image:
-    """The pictures side by side under their captions, and a colour bar that `key` explains."""
-    font = ImageFont.load_default(_TEXT)
+    """The pictures side by side under their captions, and a colour bar that `key` explains.
+
+    A `warning` stands in a band at the top.
+    """
+    font, legend = _font(), f"1    {_legible(key)}"
     width, height = next(iter(pictures.values())).size
     column, line = max(width, 10 * _TEXT) + _GAP, _TEXT + _GAP
-    bar = 160
-    needed = bar + int(font.getlength(f"0  1    {key}")) + 4 * _GAP
-    size = max(column * len(pictures) + _GAP, needed), height + 2 * line + 3 * _GAP
-    page = Image.new("RGB", size, "white")
+    band, legend_left = line + _GAP if warning else 0, 2 * _GAP + _TEXT + _BAR
+    text_width = max(legend_left + font.getlength(legend), _GAP + font.getlength(warning or ""))
+    page_width = max(column * len(pictures), int(text_width)) + _GAP
+    page = Image.new("RGB", (page_width, band + height + 2 * line + 3 * _GAP), "white")
     draw = ImageDraw.Draw(page)
+    if warning:
+        draw.rectangle((0, 0, page_width, band - 1), _ALERT)
+        draw.text((_GAP, band // 2), warning, _INK, font, "lm")
     for index, (name, picture) in enumerate(pictures.items()):
-        draw.text((_GAP + index * column, _GAP), captions.get(name, name), _INK, font)
-        page.paste(picture, (_GAP + index * column, _GAP + line))
-    top = height + line + 2 * _GAP
+        draw.text((_GAP + index * column, band + _GAP), captions.get(name, name), _INK, font)
+        page.paste(picture, (_GAP + index * column, band + _GAP + line))
+    top = band + height + line + 2 * _GAP
     draw.text((_GAP, top), "0", _INK, font)
-    ramp = np.tile(colours(np.linspace(0, 1, bar)), (_TEXT, 1, 1))
-    page.paste(Image.fromarray(ramp), (_GAP + _TEXT, top + 2))
-    draw.text((2 * _GAP + _TEXT + bar, top), f"1    {key}", _INK, font)
+    page.paste(Image.fromarray(_colour_bar(centre)), (_GAP + _TEXT, top + 2))
+    draw.text((legend_left, top), legend, _INK, font)
     return page
+
+
+def _colour_bar(centre: float) -> np.ndarray:
+    return np.tile(colours(np.linspace(0, 1, _BAR), centre), (_TEXT, 1, 1))
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont:
+    """DejaVu Sans, from the files of matplotlib, which is slow to import."""
+    package = find_spec("matplotlib")
+    assert package and package.origin
+    fonts = Path(package.origin).with_name("mpl-data") / "fonts" / "ttf"
+    return ImageFont.truetype(fonts / "DejaVuSans.ttf", _TEXT)
+
+
+def _legible(text: str) -> str:
+    """With escapes such as \\r or \\u80c3 for what the font would draw as a box, or not at all."""
+    return "".join(c if _drawable(c) else c.encode("unicode_escape").decode() for c in text)
+
+
+@cache
+def _drawable(character: str) -> bool:
+    box = bytes(_font().getmask("\U0010ffff"))  # no font has this one
+    return character.isprintable() and bytes(_font().getmask(character)) != box
+
+
+def png(page: Image.Image) -> bytes:
+    notes, data = PngImagePlugin.PngInfo(), io.BytesIO()
+    notes.add_text("Software", _SOFTWARE)
+    page.save(data, "png", compress_level=1, pnginfo=notes)
+    return data.getvalue()
+
+
+def _is_sheet(path: Path) -> bool:
+    """Sheets of release 0.1.0 do not name their software, and are known by their colour bar."""
+    with PngImagePlugin.PngImageFile(path) as page:
+        if "Software" in page.info or page.height > 1000:
+            return page.info.get("Software") == _SOFTWARE
+        left, top = _GAP + _TEXT, page.height - _TEXT - 2 * _GAP + 2
+        bar = page.crop((left, top, left + _BAR, top + _TEXT))
+    return np.array_equal(np.asarray(bar), _colour_bar(0.5))
+
+
+SHEET = OutputKind("a heatmap that `score` drew", _is_sheet)

@@ -6,56 +6,71 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from featstore.errors import ModelError
+from featstore.storage.checkpoints import Checkpoints
 from featstore.storage.files import MANIFEST
 from featstore.storage.folder import Folder
-from featstore.storage.outputs import sole_writer
+from featstore.storage.outputs import check_parent, sole_writer, table_kind
 from featstore.store import models
-from featstore.store.models import REFERENCE, ROSTER
+from featstore.text import normalise
 
 PROGRESS = "progress"
 
+_TABLES = ("predictions.csv", "repeats.csv", "folds.csv")
+_TABLE = table_kind("a table that `train` wrote", "slide", "fold")
+_UNLISTED = {MANIFEST, *_TABLES, "metrics.json", "report.html"}  # not in a manifest's `files`
 
-_OWN_NAMES = {MANIFEST, REFERENCE, ROSTER, "heads", "detectors"} | {
-    *("predictions.csv", "repeats.csv", "folds.csv", "metrics.json", "report.html")
-}
+
+def check_model_folder(out: Path, target: str | None) -> None:
+    """Refuses all but a new or empty folder, or a model of the same `target` if one is given."""
+    folder = out.expanduser().resolve()
+    if folder in (Path.cwd(), *Path.cwd().parents):
+        raise ModelError(f"--out {out} holds the current folder. Give a new folder.")
+    check_parent(out.expanduser(), "--out")
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if (manifest := models.claims(Folder(folder).read(MANIFEST))) is None:
+        raise ModelError(
+            f"{out} exists and is not a featstore model, so it is left as it is. "
+            "Give --out a new folder."
+        )
+    settings = manifest.get("settings")
+    earlier = settings.get("target") if isinstance(settings, dict) else None
+    if target and normalise(str(earlier)) != normalise(target):
+        raise ModelError(
+            f"{out} is a model of {earlier!r}, not of {target!r}, so it is left as it is. "
+            "Give --out a new folder, or delete that model."
+        )
+    for name in _TABLES:
+        _TABLE.check(folder / name, "--out")
 
 
 class Draft:
     """A model in the making, in a hidden folder beside `out`. A killed run leaves it to resume."""
 
-    def __init__(self, out: Path) -> None:
-        self.name = str(out)
+    def __init__(self, out: Path, target: str | None = None) -> None:
+        self.name, self._target = str(out), target
         self.out = out.expanduser().resolve()
         self._work = self.out.parent / f".{self.out.name}.partial"
         self.root = self._work / "model"
         self.files = Folder(self.root)
-        self._check_target()
-
-    def _check_target(self) -> None:
-        if self.out in (Path.cwd(), *Path.cwd().parents):
-            raise ModelError(f"--out {self.name} holds the current folder. Give a new folder.")
-        taken = self.out.exists() and not (self.out.is_dir() and not any(self.out.iterdir()))
-        if taken and models.claims(Folder(self.out).read(MANIFEST)) is None:
-            raise ModelError(
-                f"{self.name} exists and is not a featstore model, so it is left as it is. "
-                "Give --out a new folder."
-            )
+        check_model_folder(out, target)
 
     @contextmanager
     def open(self, job: str | None) -> Iterator[None]:
         """Keeps what an earlier run of the same `job` finished. `None` never resumes."""
         with sole_writer(self.name, self._work / "lock", ModelError):
             self._restore()
-            if job is None or self.files.read(f"{PROGRESS}/job") != job.encode():
+            checkpoints = Checkpoints(self.root / PROGRESS)
+            if job is None or checkpoints.load("start", job) is None:
                 self.files.delete("")
-                self.files.write({f"{PROGRESS}/job": (job or "").encode()})
+                checkpoints.save("start", job or "")
             yield
         shutil.rmtree(self._work, ignore_errors=True)
 
     def commit(self, documents: Mapping[str, bytes]) -> None:
         """Add the last files, and put the model in place. The user's own files in `out` stay."""
         self.files.write(documents)
-        self._check_target()
+        check_model_folder(Path(self.name), self._target)
         self.files.delete(PROGRESS)
         if self.out.exists():
             self.out.rename(self._work / "previous")
@@ -70,7 +85,19 @@ class Draft:
         if not self.out.exists():
             previous.rename(self.out)
             return
-        for path in previous.iterdir():
-            if path.name not in _OWN_NAMES:
-                path.rename(self.out / path.name)
+        # The manifest stays until the user's files have moved, so this can be done again.
+        if manifest := models.claims(Folder(previous).read(MANIFEST)):
+            _move_others(previous, self.out, _UNLISTED | set(manifest.get("files") or ()))
         shutil.rmtree(previous)
+
+
+def _move_others(old: Path, new: Path, own: set[str], prefix: str = "") -> None:
+    """Moves all that the old model did not write, also from subfolders such as `heads`."""
+    for path in (old / prefix).iterdir():
+        name = prefix + path.name
+        shared = (new / name).is_dir() or any(file.startswith(f"{name}/") for file in own)
+        if shared and path.is_dir() and not path.is_symlink():
+            _move_others(old, new, own, f"{name}/")
+        elif name not in own and not (new / name).exists():
+            (new / prefix).mkdir(parents=True, exist_ok=True)
+            path.rename(new / name)

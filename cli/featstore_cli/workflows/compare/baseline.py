@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from featstore.pretrain.finetune import Finetuner, Labelled
 from featstore.pretrain.sources import Source
-from featstore.storage.folder import Folder
+from featstore.storage.checkpoints import Checkpoints
 from featstore.store.documents import checksum, digest
 from featstore_cli.workflows.compare.plan import TITLES
 from featstore_heads.comparison.table import HeldOutCase, MethodPredictions
@@ -36,23 +36,26 @@ def finetuned(
     inputs = digest(
         [[s.source.id, s.source.identity, s.label, checksum(s.centers.tobytes())] for s in slides]
     )
-    files, scored = Folder(folder), []
+    checkpoints, scored = Checkpoints(folder), []
     for number, (fold, cases) in enumerate(zip(folds, like.folds, strict=True), start=1):
         found = {}
         for scale, finetuner in finetuners.items():
             roles = [fold.test.tolist(), fold.validation.tolist()]
             job = digest([inputs, roles, finetuner.identity, seed])
-            name = f"{scale}-{fold.name}-{job}.safetensors"
-            if (kept := _read(files, name)) is None:
+            step = f"{scale}-{fold.name}"
+            if (saved := checkpoints.load(step, job)) is None:
                 log(f"Finetune at {scale}: fold {number} of {len(folds)}.")
                 train, validation = (
                     list(compress(slides, m)) for m in (fold.train, fold.validation)
                 )
                 network = finetuner.fit(scale, train, validation, auc, seed + number)
                 tested = compress(slides, fold.test)
-                kept = {s.source.id: finetuner.predict(network, scale, s) for s in tested}
-                _write(files, name, kept)
-            found[scale] = kept
+                saved = pack_tensors(
+                    {f"slide {s.source.id}": finetuner.predict(network, scale, s) for s in tested}
+                )
+                checkpoints.save(step, job, saved)
+            tensors = safetensors.numpy.load(saved)
+            found[scale] = {name.removeprefix("slide "): p for name, p in tensors.items()}
         rows = {subject.id: subject.rows for subject in study.subjects}
         scored.append(
             [
@@ -69,16 +72,3 @@ def finetuned(
 def _microns(subject: Subject) -> np.ndarray:
     slide = subject.slide
     return np.rint(slide.centers[subject.rows] * slide.record.geometry.mpp).astype(int)
-
-
-def _write(files: Folder, name: str, probabilities: Mapping[str, np.ndarray]) -> None:
-    data = pack_tensors({f"slide {slide}": found for slide, found in probabilities.items()})
-    files.replace(name, data)
-    files.replace(f"{name}.checksum", checksum(data).encode())
-
-
-def _read(files: Folder, name: str) -> dict[str, np.ndarray] | None:
-    data = files.read(name)
-    if data is None or files.read(f"{name}.checksum") != checksum(data).encode():
-        return None
-    return {k.removeprefix("slide "): v for k, v in safetensors.numpy.load(data).items()}

@@ -16,22 +16,24 @@ from featstore.errors import FeatstoreError, SettingsError
 from featstore.pixels.settings import StainChoice, choose_scales, stain_for
 from featstore.pretrain.finetune import Finetuner
 from featstore.pretrain.hyperparameters import RANDOM, Hyperparameters, choose_hyperparameters
+from featstore.pretrain.output import check_output
+from featstore.storage.checkpoints import Checkpoints
+from featstore.storage.files import MANIFEST
 from featstore.storage.folder import Folder
-from featstore.storage.outputs import sole_writer
+from featstore.storage.outputs import check_folder, sole_writer
 from featstore.store import open_store
 from featstore.store.documents import checksum, digest
 from featstore_cli.workflows.compare.baseline import finetuned
 from featstore_cli.workflows.compare.checks import CohortSlides, check_cohort, require_unseen
 from featstore_cli.workflows.compare.plan import TITLES, CohortPlan, Method, Plan, read_plan
-from featstore_heads.comparison.files import write_comparison
+from featstore_heads.comparison.files import check_comparison_folder, write_comparison
 from featstore_heads.comparison.models import cautions_of, held_out, merged_cautions
 from featstore_heads.comparison.table import AucTable, Comparison, MethodPredictions, tabulate
 from featstore_heads.data.study import Study, assemble
 from featstore_heads.settings import Log, PathLike, silent
 from featstore_heads.trainers import choose_head
+from featstore_heads.training.draft import check_model_folder
 from featstore_heads.training.fold_table import read_folds
-
-_RECEIPT = "trained-from"
 
 
 def compare(
@@ -50,6 +52,7 @@ def compare(
     if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise SettingsError("compare is one process. Use torchrun for `featstore pretrain` alone.")
     scales = choose_scales(plan.scales)
+    _check_outputs(plan, root, scales)
     pick_device(plan.device)
     choose_head(plan.heads.head, plan.heads.preset, plan.heads.epochs)
     uses_imagenet = {"imagenet", "finetune"} & set(plan.methods)
@@ -72,6 +75,19 @@ def compare(
         comparison = write_comparison(run.everything())
         shutil.rmtree(run.cache, ignore_errors=True)
     return comparison
+
+
+def _check_outputs(plan: Plan, root: Path, scales: list[str]) -> None:
+    """What a later step would refuse, hours into the experiment."""
+    check_comparison_folder(root)
+    for method in plan.methods:
+        if method not in ("imagenet", "finetune"):
+            check_output(root / "encoders" / method, scales)
+        for name, cohort in plan.cohorts.items():
+            if method == "finetune":
+                check_folder(root / name / method, "--out")
+            else:
+                check_model_folder(root / name / method, cohort.target)
 
 
 def _pretraining(plan: Plan) -> dict[str, Any]:
@@ -166,12 +182,12 @@ class _Run:
             for s in study.subjects
         ]
         asked = cohort.model_dump(include={"target", "split_by", "region", "min_region_fraction"})
-        receipt = digest([options, asked, list(study.cohort.classes), subjects]).encode()
-        # The folds hang on the seed and the patients alone, so every method gets the same ones.
-        if Folder(model).read(_RECEIPT) != receipt:
-            Folder(model).delete(_RECEIPT)
+        job = digest([options, asked, list(study.cohort.classes), subjects])
+        # The folds depend only on the seed and the patients, so every method gets the same ones.
+        checkpoints, manifest = Checkpoints(self.root / name), Folder(model).read(MANIFEST)
+        if manifest is None or checkpoints.load(method, job) != manifest:
             featstore_heads.train(store, out=model, log=self.log, **cohort.for_train(), **options)
-            Folder(model).replace(_RECEIPT, receipt)
+            checkpoints.save(method, job, (model / MANIFEST).read_bytes())
         return held_out(model, TITLES[method], study.stores)
 
     def _study(self, name: str, method: str) -> Study:
