@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, dtype
 
-from featstore.encoders.resnet import CPU_BATCH, has_onednn
+from featstore.encoders.resnet import CPU_BATCH
 from featstore.encoders.threads import allowed_cpus, usable_cores
 from featstore.errors import FeatstoreError, SettingsError
+from featstore.runtime import has_bfloat16
 
 _MAX_READERS = 16  # more only wait for Python's lock; worker processes are the way on
 
@@ -58,9 +59,7 @@ def pick_device(name: str = "auto", cores: int | None = None) -> Device:
         raise SettingsError(f"The device must be auto, cpu, cuda or cuda:N, not {name!r}.")
     if kind == "cpu":
         cores = cores or usable_cores()
-        # Without these instructions bfloat16 is emulated, and slower than float32.
-        native = has_onednn() and torch.cpu._is_avx512_bf16_supported()
-        fast = (torch.bfloat16,) if native else ()
+        fast = (torch.bfloat16,) if has_bfloat16() else ()
         return Device(
             torch.device("cpu"), cores, min(max(2, cores // 4), _MAX_READERS), CPU_BATCH, fast
         )

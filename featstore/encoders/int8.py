@@ -21,11 +21,11 @@ from featstore.encoders.resnet import (
     Layer,
     bottlenecks,
     folded,
-    has_onednn,
     max_pool,
     through_blocks,
 )
 from featstore.errors import FeatureSpaceError
+from featstore.runtime import has_int8, torch_defaults
 
 Ranges = Mapping[str, float]
 """By layer name, the largest output that is kept; larger ones are clipped."""
@@ -34,19 +34,15 @@ _INPUT_STEP, _INPUT_ZERO = 0.0187, 114  # scaled pixels lie from -2.12 to 2.64
 _PERCENTILE = 95
 
 
-class _Bytes(NamedTuple):
-    """Stands for `(values - zero) * step`."""
+class _Quantised(NamedTuple):
+    """A quantised tensor, whose real values are `(values - zero) * step`."""
 
     values: Tensor
     step: float
     zero: int = 0
 
 
-def has_int8() -> bool:
-    # Without VNNI, sums of products saturate at 16 bits, and the results would differ.
-    return has_onednn() and torch.cpu._is_vnni_supported()
-
-
+@torch_defaults()
 def calibrate(tensors: Mapping[str, Tensor], patches: Tensor) -> dict[str, float]:
     """Each layer's range on (N, 3, 224, 224) real patches: a high one of the patches' peaks."""
     peaks: dict[str, list[float]] = defaultdict(list)
@@ -79,7 +75,9 @@ class _Conv:
             [CPU_BATCH, layer.shape[1], layer.side, layer.side],
         )
 
-    def __call__(self, x: _Bytes, *, relu: bool = True, onto: _Bytes | None = None) -> _Bytes:
+    def __call__(
+        self, x: _Quantised, *, relu: bool = True, onto: _Quantised | None = None
+    ) -> _Quantised:
         ops, weights = torch.ops.onednn, (self._weight, self._steps, self._zeros)
         step, zero = (self._reach / 255, 0) if relu else (self._reach / 127, 128)
         rest = self._bias, *self._geometry, step, zero, None
@@ -88,7 +86,7 @@ class _Conv:
         else:
             summed = onto.step, onto.zero, "sum", 1.0, "relu", (), ""
             y = ops.qconv2d_pointwise.binary(*x, *weights, onto.values, *rest, *summed)
-        return _Bytes(y, step, zero)
+        return _Quantised(y, step, zero)
 
 
 class Int8Backbone:
@@ -114,7 +112,9 @@ class Int8Backbone:
     def __call__(self, pixels: Tensor) -> Tensor:
         scaled = (pixels * self._gain).add_(self._offset).round_().short().byte()
         x = self._stem(
-            _Bytes(scaled.contiguous(memory_format=torch.channels_last), _INPUT_STEP, _INPUT_ZERO)
+            _Quantised(
+                scaled.contiguous(memory_format=torch.channels_last), _INPUT_STEP, _INPUT_ZERO
+            )
         )
         x = through_blocks(x._replace(values=max_pool(x.values)), self._blocks)
         return x.values.float().mean((2, 3)) * x.step

@@ -1,39 +1,28 @@
-"""How many threads a job may use, and the settings of the process while it runs."""
+"""Thread pools, and the settings of the process while they encode."""
 
-import ctypes
-import os
-import platform
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import torch
 from threadpoolctl import threadpool_limits
 
-# From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
+from featstore.resources import allowed_cpus, keep_freed_memory
+from featstore.runtime import Shared, set_threads, torch_defaults, torch_threads, usable_cores
+
+__all__ = ["allowed_cpus", "one_thread_per_call", "thread_pool", "tuned_process", "usable_cores"]
 
 
-def usable_cores() -> int:
-    """Physical cores, within this process's affinity and OMP_NUM_THREADS."""
-    return min(torch.get_num_threads(), allowed_cpus())
-
-
-def allowed_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def keep_freed_memory(most: int) -> None:
-    """From now on the process holds on to as many freed bytes."""
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed buffers for the next batch. Given back to the system, as Dask asks of its
-        # workers, each is faulted in again page by page.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, most)
-        libc.mallopt(_M_TOP_PAD, most // 16)
-        # Threads that share a pool reuse each other's buffers, rather than each keep its own.
-        libc.mallopt(_M_ARENA_MAX, max(1, allowed_cpus() // 4))
+@Shared
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    # threadpoolctl lets only the thread that set OpenBLAS's limit lift it, and the last job to
+    # end may be in another thread than the first.
+    with ThreadPoolExecutor(1, "blas-limit") as owner:
+        limits = owner.submit(threadpool_limits, 1, "blas").result()
+        try:
+            yield
+        finally:
+            owner.submit(limits.restore_original_limits).result()
 
 
 @contextmanager
@@ -46,19 +35,11 @@ def tuned_process() -> Iterator[None]:
 
 @contextmanager
 def one_thread_per_call() -> Iterator[None]:
-    """Our threads fill the cores, so no library may start its own. And float32 is not TF32."""
-    threads, tf32 = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
-    products = torch.backends.cuda.matmul.allow_tf32
-    torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    try:
-        with threadpool_limits(1, "blas"):
-            yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = tf32, products
+    """Our threads fill the cores, so no library may start its own."""
+    with torch_defaults(), torch_threads(1), _one_blas_thread:
+        yield
 
 
 def thread_pool(threads: int, name: str) -> ThreadPoolExecutor:
     """Threads whose torch calls each stay on one core."""
-    return ThreadPoolExecutor(threads, name, initializer=torch.set_num_threads, initargs=(1,))
+    return ThreadPoolExecutor(threads, name, initializer=set_threads, initargs=(1,))

@@ -11,10 +11,11 @@ from torchvision.models import resnet50
 
 from featstore.encoders.device import Device
 from featstore.encoders.resnet import WIDTH, tensor_shapes
-from featstore.encoders.threads import keep_freed_memory
 from featstore.pixels.grid import PATCH_PX
 from featstore.pretrain.augment import network_input
 from featstore.pretrain.hyperparameters import SGD_MOMENTUM, Descent, Precision
+from featstore.resources import keep_freed_memory
+from featstore.runtime import Shared, overridden, torch_defaults, torch_threads, usable_cores
 
 _CPU_PASS = 16  # more 224 px images than this at once are no faster, and take more memory
 
@@ -159,18 +160,23 @@ def images_per_pass(device: Device, crop: int = PATCH_PX) -> int:
     return (device.batch if device.is_gpu else _CPU_PASS) * PATCH_PX**2 // crop**2
 
 
+@Shared
+@contextmanager
+def _deterministic_cudnn() -> Iterator[None]:
+    """Left alone, cuDNN picks algorithms whose sums come out in another order on each run."""
+    cudnn = torch.backends.cudnn
+    with overridden(cudnn, "deterministic", True), overridden(cudnn, "benchmark", False):
+        yield
+
+
 @contextmanager
 def repeatable(device: Device) -> Iterator[None]:
-    """Sets the process up for training.
-
-    Left alone, cuDNN picks algorithms whose sums come out in another order on each run.
-    """
+    """Sets the process up for training."""
     keep_freed_memory(2**31 - 1)  # each pass frees its activations, and the next one wants them
-    cudnn = torch.backends.cudnn
-    before = cudnn.deterministic, cudnn.benchmark
-    cudnn.deterministic, cudnn.benchmark = True, False
-    try:
-        with torch.cuda.device(device.torch if device.is_gpu else -1):
-            yield
-    finally:
-        cudnn.deterministic, cudnn.benchmark = before
+    with (
+        torch_defaults(),
+        torch_threads(usable_cores()),
+        _deterministic_cudnn,
+        torch.cuda.device(device.torch if device.is_gpu else -1),
+    ):
+        yield

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from featstore.errors import FeatstoreError, SettingsError
+from featstore.resources import allow_malloc_tuning
 from featstore.text import printable
 from featstore_cli.commands import (
     annotate,
@@ -57,6 +58,7 @@ def main() -> None:
     # more at the exit. That is a third of a short command's time.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    allow_malloc_tuning()
 
 
 for _command in (

@@ -14,6 +14,7 @@ from featstore.extract.probe import require_probe
 from featstore.extract.progress import SlideOutcome, Tally
 from featstore.extract.recipe import Recipe
 from featstore.extract.rules import Rules
+from featstore.resources import allow_malloc_tuning
 from featstore.slides.discovery import SlideSource
 from featstore.store import Store, open_store
 
@@ -47,6 +48,8 @@ class ExtractionPlugin(WorkerPlugin):
     def setup(self, worker: Any) -> None:
         # This runs on the worker's event loop, so the slow part waits for the first slide.
         local = self._cores is not None
+        if local:
+            allow_malloc_tuning()
         self._device = self._devices[int(worker.name) % len(self._devices) if local else 0]
         self._cores = self._cores or worker.state.nthreads
         self._worker = str(worker.name)

@@ -1,15 +1,13 @@
 """Reading one scale's vectors within a memory budget."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
 from featstore.errors import SettingsError
 from featstore.prefetch import read_ahead
+from featstore.resources import allowed_memory
 from featstore.store import StoredSlide
 
 GB = 10**9
@@ -21,22 +19,14 @@ _READERS = 2
 
 
 def memory_budget(memory: float | str | None) -> int:
-    """Bytes, from gigabytes or text such as `"500MB"`. By default, half of this machine's."""
+    """Bytes, from gigabytes or text such as `"500MB"`. By default, half of what is allowed."""
     if memory is None:
-        return _machine_memory() // 2
+        return allowed_memory() // 2
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([MGT])i?B?)?", str(memory).strip(), re.I)
     if not found or not float(found[1]):
         raise SettingsError(f"--memory {memory} is not a size. Give one such as 4GB.")
-    return int(float(found[1]) * 1000 ** "BKMGT".index((found[2] or "G").upper()))
-
-
-def _machine_memory() -> int:
-    limits = []
-    with suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(ValueError, OSError):  # a container's limit, which may read "max"
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits, default=8 * GB)
+    asked = int(float(found[1]) * 1000 ** "BKMGT".index((found[2] or "G").upper()))
+    return min(asked, allowed_memory())
 
 
 def widen(rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from featstore.errors import SettingsError
+from featstore.runtime import has_bfloat16
 from featstore_heads.data.bags import Bags
 from featstore_heads.metrics import auc
 from featstore_heads.trainers.interface import Curve, Job, Tensors
@@ -19,9 +20,7 @@ _CLEAR_GAIN = 0.002
 
 
 def fast_dtype() -> torch.dtype:
-    """bfloat16 where the CPU multiplies it natively. Emulated, it is slower than float32."""
-    native = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if has_bfloat16() else torch.float32
 
 
 def new_layers(sizes: Mapping[str, tuple[int, int]], seed: int) -> dict[str, Tensor]:
