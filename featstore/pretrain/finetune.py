@@ -41,6 +41,7 @@ Judge = Callable[[np.ndarray, np.ndarray], float]
 """Scores (N,) labels and (N, K) probabilities; higher is better."""
 
 _WARM_UP_STEPS = 20
+_CALIBRATION_PASSES = 8
 
 
 class FinetuneRecipe(Options):
@@ -77,7 +78,8 @@ class Finetuner:
     @property
     def identity(self) -> list[object]:
         """A JSON value of all that a fit depends on, besides its slides and its seed."""
-        return [self.recipe.model_dump(), self.start.digest, stain_numbers(self.stain)]
+        recipe = self.recipe.model_dump() | {"calibration_passes": _CALIBRATION_PASSES}
+        return [recipe, self.start.digest, stain_numbers(self.stain)]
 
     def fit(
         self,
@@ -87,17 +89,18 @@ class Finetuner:
         judge: Judge,
         seed: int,
     ) -> Network:
-        """The network of the epoch that `judge` likes best on the validation slides."""
-        recipe, device, rng = self.recipe, self.device, np.random.default_rng(seed)
-        patches, labels = self._patches(train, scale)
-        held_out, truth = self._patches(validation, scale)
-        widths = [WIDTH, WIDTH, self.classes]
-        network = Network(widths, self.start.tensors, device, seed, precision=recipe.precision)
-        optimiser = Optimiser(network, "sgd", weight_decay=0)
-        step, steps = 0, recipe.epochs * math.ceil(len(patches) / recipe.batch_size)
-        warming = min(_WARM_UP_STEPS, steps // 4)
-        best, best_score = None, -math.inf
-        with repeatable(device):
+        """The network of the epoch that `judge` scores highest on the validation slides."""
+        with repeatable(self.device):
+            recipe, device, rng = self.recipe, self.device, np.random.default_rng(seed)
+            patches, labels = self._patches(train, scale)
+            held_out, truth = self._patches(validation, scale)
+            widths = [WIDTH, WIDTH, self.classes]
+            network = Network(widths, self.start.tensors, device, seed, precision=recipe.precision)
+            optimiser = Optimiser(network, "sgd", weight_decay=0)
+            step, steps = 0, recipe.epochs * math.ceil(len(patches) / recipe.batch_size)
+            warming = min(_WARM_UP_STEPS, steps // 4)
+            sample = rng.permutation(len(patches))[: _CALIBRATION_PASSES * images_per_pass(device)]
+            best, best_score = None, -math.inf
             for _ in range(recipe.epochs):
                 network.train()
                 batches = list(epoch_batches(len(patches), recipe.batch_size, rng))
@@ -109,9 +112,10 @@ class Finetuner:
                     share = warm_up(step, warming) * cosine_decay(step, steps)
                     optimiser.step(recipe.learning_rate * share)
                     step += 1
-                size = images_per_pass(device)
-                parts = np.split(np.arange(len(held_out)), range(size, len(held_out), size))
-                crops = map(center_crop, self._read(held_out, parts))
+                # Batch norm's running statistics lag behind the weights, and are those of
+                # augmented crops. Validation and testing see plain 224 px patches.
+                network.calibrate(self._plain(patches, sample))
+                crops = self._plain(held_out, np.arange(len(held_out)))
                 found = np.concatenate([self._probabilities(network, crop) for crop in crops])
                 if np.isfinite(found).all() and (score := judge(truth, found)) >= best_score:
                     best, best_score = copy.deepcopy(network.state_dict()), score
@@ -123,10 +127,14 @@ class Finetuner:
     def predict(self, network: Network, scale: str, slide: Labelled) -> np.ndarray:
         """(N, K) probabilities of all the slide's locations, from extraction's own pixels."""
         found = np.full((len(slide.centers), self.classes), np.nan, np.float32)
-        with thread_pool(self.device.readers, "read") as readers, slide.source.open() as opened:
+        with (
+            repeatable(self.device),
+            thread_pool(self.device.readers, "read") as readers,
+            slide.source.open() as opened,
+        ):
             cutter = PatchCutter([scale], self.stain, self.device, readers)
             surveyed = survey(opened, PATCH_PX, self.stain)
-            with closing(cutter.cut(surveyed, slide.centers)) as steps, repeatable(self.device):
+            with closing(cutter.cut(surveyed, slide.centers)) as steps:
                 for step in steps:
                     found[step.rows] = self._probabilities(network, step.pixels[scale])
         if not np.isfinite(found).all():
@@ -153,6 +161,11 @@ class Finetuner:
     def _read(self, patches: CachedPatches, batches: Sequence[np.ndarray]) -> Iterator[Tensor]:
         for pixels in read_ahead(lambda numbers: patches.read(numbers, self.device), batches):
             yield pixels.to(self.device.torch, non_blocking=True)
+
+    def _plain(self, patches: CachedPatches, numbers: np.ndarray) -> Iterator[Tensor]:
+        """The numbered patches as extraction would cut them, in passes of about equal size."""
+        parts = np.array_split(numbers, math.ceil(len(numbers) / images_per_pass(self.device)))
+        return map(center_crop, self._read(patches, parts))
 
     @torch.no_grad()
     def _probabilities(self, network: Network, pixels: Tensor) -> np.ndarray:

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from featstore.encoders.device import pick_device
 from featstore.encoders.weights import Encoder
@@ -7,10 +8,14 @@ from featstore.pixels.settings import choose_stain
 from featstore.pretrain.finetune import Finetuner, FinetuneRecipe, Labelled
 from featstore.pretrain.network import Network
 from featstore.pretrain.sources import open_sources
+from featstore.runtime import has_bfloat16
 from tests import synthetic
 
 
-def test_the_backbone_trains_with_the_head_and_the_best_epoch_is_kept(tmp_path):
+@pytest.mark.parametrize("precision", ["float32", "auto"], ids=["float32", "bfloat16"])
+def test_the_backbone_learns_with_the_head_and_the_best_epoch_is_kept(tmp_path, precision):
+    if precision == "auto" and not has_bfloat16():
+        pytest.skip("this CPU has no bfloat16")
     for n in range(4):
         pixels = synthetic.tissue(224, 448, n, strength=(1, 0.4 + 1.6 * (n % 2)))
         synthetic.write_svs(tmp_path / f"slides/{n}.svs", pixels, 1.0)
@@ -18,23 +23,25 @@ def test_the_backbone_trains_with_the_head_and_the_best_epoch_is_kept(tmp_path):
     centers = np.array([[112, 112], [336, 112]])
     slides = [Labelled(source, n % 2, centers) for n, source in enumerate(sources)]
     device = pick_device("cpu")
-    # Identity blocks, with gains of 1: a real start's batch norm would have fitted statistics.
+    # Residual blocks that start as the identity learn in a few steps.
     start = Network([], None, device, 0).backbone_tensors()
     start = {name: t * 0 if name.endswith("bn3.weight") else t for name, t in start.items()}
-    recipe = FinetuneRecipe(epochs=6, batch_size=4, crop=32, learning_rate=0.05)
+    recipe = FinetuneRecipe(
+        epochs=8, batch_size=4, crop=32, learning_rate=0.05, precision=precision
+    )
     stain = choose_stain("none", None)
     finetuner = Finetuner(
         recipe, Encoder("random", start, ""), 2, stain, device, tmp_path / "cache"
     )
     judged = []
 
-    def likes_the_fifth(labels, probabilities):
+    def prefers_the_sixth(labels, probabilities):
         judged.append(probabilities)
-        return float(len(judged) == 5)
+        return float(len(judged) == 6)
 
-    network = finetuner.fit("10x", slides[:2], slides[2:], likes_the_fifth, seed=0)
+    network = finetuner.fit("10x", slides[:2], slides[2:], prefers_the_sixth, seed=0)
     found = np.concatenate([finetuner.predict(network, "10x", slide) for slide in slides[2:]])
-    assert found[2:, 1].min() > found[:2, 1].max()
+    assert found[2:, 1].min() - found[:2, 1].max() > 0.2
     errors = [abs(np.sort(found[:, 1]) - np.sort(epoch[:, 1])).max() for epoch in judged]
-    assert np.argmin(errors) == 4
+    assert np.argmin(errors) == 5
     assert not network.backbone_tensors()["conv1.weight"].equal(start["conv1.weight"])
