@@ -20,7 +20,7 @@ from featstore.identity.origins import with_origins
 from featstore.identity.pretraining import seen_in_pretraining
 from featstore.identity.roster import read_roster
 from featstore.storage.files import MANIFEST, METADATA
-from featstore.storage.outputs import whole_file
+from featstore.storage.outputs import check_file, whole_file
 from featstore.store import SlideRecord, Store, StoreLike, arrays, documents, models
 from featstore.store.compatibility import choose_scales
 from featstore.store.creation import skeleton
@@ -93,6 +93,7 @@ def pack(
         key_path = Path(key).expanduser() if key else path.with_suffix(".key.csv")
         if key_path.resolve() == path.resolve():
             raise SettingsError("The key must stay outside the pack. Give --key another name.")
+        check_file(key_path, "--key")
     classes: set[str] = set()
     with continued_key(key_path) if key_path else nullcontext() as book:
         sent = book.pseudonymized(sent.values()) if book else sent
@@ -119,6 +120,7 @@ def _check_target(owner: Store | ModelFiles, path: Path, overwrite: bool) -> Non
         raise SettingsError(f"{path} is not the name of a zip. Give one that ends in .zip.")
     if path.resolve().is_relative_to(Path(owner.location).resolve()):
         raise SettingsError(f"{path} is, or lies in, what is being packed. Give another place.")
+    check_file(path, "place")
     if path.exists() and not overwrite:
         raise FeatstoreError(f"{path} exists. Give another name, or --overwrite.")
 

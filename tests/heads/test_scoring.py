@@ -105,7 +105,7 @@ def test_scores_never_overwrite_the_labels(trained, newcomers):
 def test_a_heatmap_that_cannot_be_written_fails_the_command(trained, newcomers, tmp_path):
     last = newcomers.store.slide_ids[-1]
     (tmp_path / f"maps/{last}.png").mkdir(parents=True)
-    with pytest.raises(FeatstoreError, match=rf"Cannot write .*{last}\.png"):
+    with pytest.raises(FeatstoreError, match=rf"{last}\.png exists"):
         score(trained.model, newcomers.path, out=tmp_path / "s.csv", heatmaps=tmp_path / "maps")
     assert not (tmp_path / "s.csv").exists()
 
@@ -183,7 +183,7 @@ def test_a_model_remembers_how_much_of_a_patch_must_be_inside(tmp_path):
         made.store.set_outlines(row["slide"], [cohorts.top_rows(1.6)])
     made.train(tmp_path / "model", region="any", min_region_fraction=0.9)
     for options, expected in (({}, 4), ({"min_region_fraction": 0.5}, 8)):
-        rows = score(tmp_path / "model", made.path, out=tmp_path / "s.csv", **options).rows
+        rows = score(tmp_path / "model", made.path, out=tmp_path / "o.csv", **options).rows
         assert set(column(rows, "locations")) == {expected}
 
 

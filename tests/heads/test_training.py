@@ -22,6 +22,7 @@ from featstore_heads.data import rows
 from featstore_heads.trainers.linear import Linear
 from featstore_heads.trainers.mlp import Mlp
 from featstore_heads.trainers.paper import PaperMlp
+from featstore_heads.training.draft import Draft
 from tests.heads import cohorts
 
 
@@ -148,7 +149,7 @@ def test_an_interrupted_run_resumes_only_what_is_whole_and_its_own(
 
 
 def test_two_runs_never_write_one_model(cohort, tmp_path):
-    held = featstore_heads.model.Draft(tmp_path / "model").open(None)
+    held = Draft(tmp_path / "model", "label").open(None)
     with held, pytest.raises(ModelError, match="Another run"):
         cohort.train(tmp_path / "model")
 

@@ -11,7 +11,10 @@ import numpy as np
 import featstore_heads
 from featstore.errors import FeatstoreError
 from featstore.extract import Progress, extract
+from featstore.storage.outputs import check_folder, text_kind, whole_file, write_whole
 from featstore_cli.workflows.synthetic import draw_slide
+from featstore_heads.scoring.files import ScoreFiles
+from featstore_heads.training.draft import check_model_folder
 
 NOTICE = (
     "These slides and labels are synthetic: featstore drew them. "
@@ -19,6 +22,10 @@ NOTICE = (
 )
 
 _NOTICE_FILE = "SYNTHETIC.txt"
+_TARGET = "synthetic_infiltrate"
+_NOTICE = text_kind("the demo's notice", "featstore drew them")
+_LABELS = text_kind("the demo's label table", rf"\Aslide,patient,{_TARGET}\r?\n")
+_SLIDE = text_kind("a slide that the demo drew", "drawn by featstore demo")
 
 
 @dataclass(frozen=True)
@@ -37,13 +44,14 @@ def demo(
 ) -> Demo:
     """Draw a cohort in `folder`, extract it, train on it, and score a few more slides."""
     root = Path(folder).expanduser()
-    if root.exists() and any(root.iterdir()) and not (root / _NOTICE_FILE).exists():
-        raise FeatstoreError(f"{root} holds other files. Give a new or empty folder for the demo.")
-    root.mkdir(parents=True, exist_ok=True)
-    (root / _NOTICE_FILE).write_text(NOTICE + "\n")
+    labels, infiltrates = _cohort(root, patients, new_slides)
+    _check_outputs(root, list(infiltrates))
+    write_whole(root / _NOTICE_FILE, f"{NOTICE}\n".encode())
     log(NOTICE)
     log(f"1/4 Drawing slides in {root}")
-    _draw_cohort(root, patients, new_slides)
+    write_whole(root / "labels.csv", labels.encode())
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        list(pool.map(_draw, infiltrates, infiltrates.values(), range(len(infiltrates))))
     log("2/4 Extracting embeddings at three scales")
     for slides, store in (("slides", "cohort.zarr"), ("new-slides", "new.zarr")):
         summary = extract(root / slides, root / store, progress=progress)
@@ -53,7 +61,7 @@ def demo(
     trained = featstore_heads.train(
         root / "cohort.zarr",
         labels=root / "labels.csv",
-        target="synthetic_infiltrate",
+        target=_TARGET,
         positive="dense",
         out=root / "model",
         log=log,
@@ -65,10 +73,29 @@ def demo(
     return Demo(trained, scored)
 
 
-def _draw_cohort(root: Path, patients: int, new_slides: int) -> None:
-    """The two classes' infiltrates meet in the middle, and every fifth patient has two slides."""
+def _check_outputs(root: Path, slides: list[Path]) -> None:
+    check_folder(root, "folder")
+    if any(root.glob("[!.]*")) and not _NOTICE.recognises(root / _NOTICE_FILE):
+        raise FeatstoreError(f"{root} holds other files. Give a new or empty folder for the demo.")
+    _LABELS.check(root / "labels.csv", "folder")
+    for path in slides:
+        _SLIDE.check(path, "folder")
+    check_model_folder(root / "model", _TARGET)
+    ScoreFiles(root / "scores.csv", heatmaps=root / "heatmaps").check(path.stem for path in slides)
+
+
+def _draw(path: Path, infiltrate: float, seed: int) -> None:
+    with whole_file(path) as staged:
+        draw_slide(staged, infiltrate, seed)
+
+
+def _cohort(root: Path, patients: int, new_slides: int) -> tuple[str, dict[Path, float]]:
+    """The label table, and each slide's amount of infiltrate.
+
+    The two classes overlap slightly, and every fifth patient has two slides.
+    """
     rng = np.random.default_rng(0)
-    rows, infiltrates = ["slide,patient,synthetic_infiltrate"], {}
+    rows, infiltrates = [f"slide,patient,{_TARGET}"], {}
     for patient in range(1, patients + 1):
         label, span = ("dense", (0.3, 1.0)) if patient % 2 else ("sparse", (0.0, 0.35))
         for letter in "ab" if patient % 5 == 0 else "a":
@@ -77,8 +104,4 @@ def _draw_cohort(root: Path, patients: int, new_slides: int) -> None:
             infiltrates[root / "slides" / f"{slide}.tif"] = rng.uniform(*span)
     for number, infiltrate in enumerate(np.linspace(0.05, 0.9, new_slides), start=1):
         infiltrates[root / "new-slides" / f"synthetic-new-{number}.tif"] = infiltrate
-    (root / "labels.csv").write_text("\n".join(rows) + "\n")
-    for path in infiltrates:
-        path.parent.mkdir(exist_ok=True)
-    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        list(pool.map(draw_slide, infiltrates, infiltrates.values(), range(len(infiltrates))))
+    return "\n".join(rows) + "\n", infiltrates

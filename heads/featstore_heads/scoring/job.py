@@ -2,15 +2,15 @@
 
 import warnings
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
+from featstore.errors import DamagedStoreError, FeatstoreError
 from featstore.identity.keys import KeyFiles, Keys
 from featstore.identity.origins import slide_origins
 from featstore.identity.people import identify
+from featstore.storage.outputs import write_whole
 from featstore.store.compatibility import require_same_features
 from featstore.store.regions import TISSUE
 from featstore.tables.patients import told_apart
@@ -24,7 +24,7 @@ from featstore_heads.model import Manifest, Model
 from featstore_heads.progress import Clock
 from featstore_heads.scoring.ensemble import Ensemble, Scored
 from featstore_heads.scoring.external import not_external, overlap_cautions, validate
-from featstore_heads.scoring.locations import Heatmaps, location_rows
+from featstore_heads.scoring.files import ScoreFiles
 from featstore_heads.scoring.overlap import Overlap, find_overlap
 from featstore_heads.scoring.region_rule import choose_rule, refusal
 from featstore_heads.settings import AUTO, ENSEMBLE, Log, PathLike, silent
@@ -109,10 +109,11 @@ def score(
     manifest, opened = saved.manifest, open_stores(stores)
     for store in opened:
         require_same_features(saved, store, manifest.scales)
-    packs = [saved.name, *(store.location for store in opened)]
-    paths = _output_paths(out, locations, inputs=[labels, slide_table, *packs])
     damage: dict[str, str] = {}
     slides, empty = gather_slides(opened, damage)
+    files = ScoreFiles.at(out, locations, heatmaps)
+    inputs = [labels, slide_table, saved.location, *(store.location for store in opened)]
+    files.check(slides, inputs, report=bool(labels))
     rule = choose_rule(saved, slides, region)
     if min_region_fraction is None:
         min_region_fraction = manifest.settings.min_region_fraction
@@ -168,21 +169,12 @@ def score(
     )
     rows: list[tables.Row] = []
     clock, kept = Clock(len(wanted), "slides", log), {}
-    with ExitStack() as files:
-        score_table = files.enter_context(tables.whole_file(paths[0]))  # so it is put there last
-        location_table = files.enter_context(tables.whole_file(paths[1])) if locations else None
-        maps = None
-        if heatmaps:
-            maps = files.enter_context(Heatmaps(Path(heatmaps).expanduser(), manifest.classes))
+    with files.open(slides, manifest.classes, rows) as write:
         for name, positions in wanted.items():
             slide, overlap = slides[name], overlaps[name]
             try:
                 scored = ensemble.score(slide, rule, positions, overlap.seen, overlap.folds)
-                if maps:
-                    maps.add(slide, scored.outcome)
-                if location_table:
-                    own = location_rows(slide, scored.outcome, manifest.classes)
-                    tables.append_rows(location_table, own, header=not rows)
+                write(slide, scored)
             except DamagedStoreError as error:
                 if len(wanted.keys() - refused.keys()) == 1:
                     raise
@@ -193,9 +185,8 @@ def score(
             if cohort and name in cohort.slides:
                 kept[name] = scored
             clock.advance()
-        tables.append_rows(score_table, rows, header=True)
 
-    validation, withheld, report = None, None, paths[0].with_suffix(".report.html")
+    validation, withheld = None, None
     # Without labels, the table's `unknown` says enough of slides that merely lack a patient.
     doubted = {
         n: o for n, o in overlaps.items() if n in kept or not (cohort or saved.roster.slides)
@@ -216,36 +207,22 @@ def score(
             validation, page = validate(
                 manifest, rule, cohort, subjects, kept, cautions, independent=independent
             )
-            with tables.whole_file(report) as file:
-                file.write(page)
+            write_whole(files.report, page.encode())
     else:
         for caution in cautions:
             log(f"Caution: {caution}")
     return ScoreResult(
-        paths[0],
+        files.scores,
         manifest.positive,
         rule,
         rows,
         refused,
         empty,
         validation,
-        report if validation else None,
+        files.report if validation else None,
         cautions,
         withheld,
     )
-
-
-def _output_paths(*outputs: PathLike | None, inputs: list[PathLike | None]) -> list[Path]:
-    paths = [Path(path).expanduser() for path in outputs if path is not None]
-    taken = {Path(path).expanduser().resolve() for path in inputs if path is not None}
-    for path in paths:
-        if path.resolve() in taken or (path.exists() and not path.is_file()):
-            raise SettingsError(
-                f"{path} is a folder, or a file that this command already uses. "
-                "Give the name of a new CSV file."
-            )
-        taken.add(path.resolve())
-    return paths
 
 
 def _warn(message: str, log: Log) -> None:

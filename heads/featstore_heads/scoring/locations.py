@@ -1,25 +1,28 @@
 """Per-location probabilities as table rows, as a picture and as GeoJSON for QuPath."""
 
 import json
-from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
-from featstore.storage.outputs import whole_file
+from featstore.storage.outputs import text_kind
 from featstore.store import StoredSlide
-from featstore.store.layout import slide_key
 from featstore_heads import tables
 from featstore_heads.outcomes import Outcome
 from featstore_heads.report import heatmap
+from featstore_heads.scoring.ensemble import Scored
 from featstore_heads.settings import ENSEMBLE
 
+GEOJSON = text_kind(
+    "a heatmap that `score` wrote",
+    # QuPath's own exports differ: they give each object an id.
+    r'\A\{"type":"FeatureCollection","features":\[\{"type":"Feature","geometry":\{[^}]*\},'
+    r'"properties":\{"objectType":"detection","color":[^{]*"measurements":\{"probability of ',
+)
+
 _PANEL_PX = 640
-_WRITERS = 4
+_UNLIKE = "This slide is unlike the training slides. Its probabilities may not be reliable."
 
 
 def _columns(outcome: Outcome, classes: Sequence[str]) -> tuple[int, dict[str, np.ndarray]]:
@@ -43,49 +46,32 @@ def location_rows(slide: StoredSlide, outcome: Outcome, classes: Sequence[str]) 
     ]
 
 
-class Heatmaps:
-    """Writes a PNG and a GeoJSON file per slide, named as the slide's folder is in a store.
-
-    Compressing a PNG takes longer than scoring its slide, so other threads do that. All files are
-    there once the `with` block has ended.
-    """
-
-    def __init__(self, folder: Path, classes: Sequence[str]) -> None:
-        self._folder, self._classes = folder, classes
-        self._pool = ThreadPoolExecutor(_WRITERS)
-        self._pending: deque[Future[None]] = deque()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        self._pool.shutdown()
-        for writing in self._pending if failure is None else ():
-            writing.result()
-
-    def add(self, slide: StoredSlide, outcome: Outcome) -> None:
-        shown = tables.shown_class(outcome.pooled[ENSEMBLE])
-        values = {name: found[:, shown] for name, found in outcome.locations.items()}
-        captions = {name: f"{name}: {found[shown]:.2f}" for name, found in outcome.pooled.items()}
-        pictures = heatmap.panels(slide, outcome.rows, values, _PANEL_PX)
-        key = f"Probability of {self._classes[shown]} in {slide.id}"
-        page, tiles = heatmap.sheet(pictures, captions, key), _tiles(slide, outcome, self._classes)
-        self._pending.append(self._pool.submit(self._write, slide_key(slide.id), page, tiles))
-        if len(self._pending) > _WRITERS:
-            self._pending.popleft().result()
-
-    def _write(self, stem: str, page: Image.Image, tiles: dict[str, Any]) -> None:
-        with whole_file(self._folder / f"{stem}.png") as staged:
-            page.save(staged, "png", compress_level=1)
-        with tables.whole_file(self._folder / f"{stem}.geojson") as file:
-            file.write(json.dumps(tiles, separators=(",", ":")))
+def _centre(scored: Scored) -> float:
+    """The probability that is drawn white. With several classes there is no threshold."""
+    return 0.5 if scored.decision.threshold is None else scored.decision.threshold
 
 
-def _tiles(slide: StoredSlide, outcome: Outcome, classes: Sequence[str]) -> dict[str, Any]:
+def picture(slide: StoredSlide, scored: Scored, classes: Sequence[str]) -> Image.Image:
+    """The tissue, and a panel for each scale and for the ensemble."""
+    outcome, centre = scored.outcome, _centre(scored)
+    shown = tables.shown_class(outcome.pooled[ENSEMBLE])
+    values = {name: found[:, shown] for name, found in outcome.locations.items()}
+    captions = {name: f"{name}: {found[shown]:.2f}" for name, found in outcome.pooled.items()}
+    panels = heatmap.panels(slide, outcome.rows, values, _PANEL_PX, centre)
+    key = f"Probability of {classes[shown]} in {slide.id}"
+    if scored.decision.threshold is not None:
+        key += f". White is the threshold, {centre:.2f}"
+    return heatmap.sheet(panels, captions, key, centre, _UNLIKE if scored.distance > 1 else None)
+
+
+def geojson(slide: StoredSlide, scored: Scored, classes: Sequence[str]) -> bytes:
     """One square per location. QuPath measures from the corner of the scanned area."""
+    outcome = scored.outcome
     shown, columns = _columns(outcome, classes)
-    colours = heatmap.colours(columns["probability"]).tolist()
+    colours = heatmap.colours(columns["probability"], _centre(scored)).tolist()
     columns = {f"probability of {classes[shown]}": columns.pop("probability")} | columns
+    if scored.distance > 1:
+        columns["unlike_training"] = np.ones(len(colours), int)
     measurements = zip(*(values.tolist() for values in columns.values()), strict=True)
     centers = slide.centers
     ring = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1), (-1, -1)]) / 2
@@ -103,4 +89,5 @@ def _tiles(slide: StoredSlide, outcome: Outcome, classes: Sequence[str]) -> dict
         }
         for square, colour, values in zip(squares, colours, measurements, strict=True)
     ]
-    return {"type": "FeatureCollection", "features": features}
+    collection = {"type": "FeatureCollection", "features": features}
+    return json.dumps(collection, separators=(",", ":")).encode()

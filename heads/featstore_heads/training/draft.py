@@ -20,8 +20,8 @@ _TABLE = table_kind("a table that `train` wrote", "slide", "fold")
 _UNLISTED = {MANIFEST, *_TABLES, "metrics.json", "report.html"}  # not in a manifest's `files`
 
 
-def check_model_folder(out: Path, target: str | None) -> None:
-    """Refuses all but a new or empty folder, or a model of the same `target` if one is given."""
+def check_model_folder(out: Path, target: str) -> None:
+    """Refuses all but a new or empty folder, or a model of the same `target`."""
     folder = out.expanduser().resolve()
     if folder in (Path.cwd(), *Path.cwd().parents):
         raise ModelError(f"--out {out} holds the current folder. Give a new folder.")
@@ -35,7 +35,7 @@ def check_model_folder(out: Path, target: str | None) -> None:
         )
     settings = manifest.get("settings")
     earlier = settings.get("target") if isinstance(settings, dict) else None
-    if target and normalise(str(earlier)) != normalise(target):
+    if normalise(str(earlier)) != normalise(target):
         raise ModelError(
             f"{out} is a model of {earlier!r}, not of {target!r}, so it is left as it is. "
             "Give --out a new folder, or delete that model."
@@ -47,7 +47,7 @@ def check_model_folder(out: Path, target: str | None) -> None:
 class Draft:
     """A model in the making, in a hidden folder beside `out`. A killed run leaves it to resume."""
 
-    def __init__(self, out: Path, target: str | None = None) -> None:
+    def __init__(self, out: Path, target: str) -> None:
         self.name, self._target = str(out), target
         self.out = out.expanduser().resolve()
         self._work = self.out.parent / f".{self.out.name}.partial"

@@ -115,7 +115,7 @@ def train(
     )
     columns = (slide_column, patient_column, site_column)
     source = label_source(labels, target, slide_table, columns, positive, ignore_label)
-    budget, draft, opened = memory_budget(memory), Draft(Path(out)), open_stores(stores)
+    budget, draft, opened = memory_budget(memory), Draft(Path(out), target), open_stores(stores)
     names = choose_scales(opened[0], scales)
     study = assemble(
         opened, names, source, region, min_region_fraction, key=key, independent=independent
