@@ -16,6 +16,7 @@ from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError, S
 from featstore.extract import bottleneck, extract
 from featstore.pixels import canvas
 from featstore.pixels.patches import PatchCutter
+from featstore.pixels.stopwatch import STAGES
 from tests import oracles, synthetic
 
 LEFT_HALF = [[0, 0], [448, 0], [448, 448], [0, 448], [0, 0]]
@@ -287,6 +288,4 @@ def test_running_out_of_device_memory_means_a_smaller_batch(tmp_path, store, mon
     ],
 )
 def test_advice_names_the_stage_that_held_the_job_back(stages, words):
-    assert words in bottleneck.advice(
-        dict.fromkeys(bottleneck.STAGES, 0) | stages, 100, 2, gpu=False
-    )
+    assert words in bottleneck.advice(dict.fromkeys(STAGES, 0) | stages, 100, 2, gpu=False)
