@@ -1,4 +1,7 @@
-"""AUC and average precision, exactly or under many resamplings of the patients at once."""
+"""AUC and average precision, exactly or under many resamples at once.
+
+In NumPy, because importing `sklearn.metrics` takes 0.7 s, a quarter of a linear head's `train`.
+"""
 
 from collections.abc import Callable
 
@@ -7,7 +10,6 @@ import numpy as np
 Measure = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Takes the (..., T) counts of positives and of negatives at T scores, the highest first."""
 
-RESAMPLES = 1000
 _RESAMPLED_STEPS = 256
 
 
@@ -27,8 +29,8 @@ def precision_area(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
     return _ratio((positives * precision).sum(axis=-1), positives.sum(axis=-1))
 
 
-def judged_classes(classes: int) -> range:
-    """Two classes are judged by the positive one; more by each against the rest."""
+def evaluated_classes(classes: int) -> range:
+    """The positive class of two, or else each class, which is then set against the rest."""
     return range(1 if classes == 2 else 0, classes)
 
 
@@ -53,18 +55,24 @@ class Ranking:
         false, true = self.negatives.cumsum(), self.positives.cumsum()
         return false / false[-1], true / true[-1]
 
-    def resampled(self, patients: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(B, T) counts of positives and negatives when patient p is drawn `draws[b, p]` times.
+    def histogram(self, bins: int) -> np.ndarray:
+        """(3, T) highest score, positives and negatives of at most `bins` runs of ranks."""
+        starts = np.arange(0, len(self.thresholds), -(-len(self.thresholds) // bins))
+        counts = np.add.reduceat([self.positives, self.negatives], starts, axis=1)
+        return np.vstack([self.thresholds[starts], counts])
+
+    def resampled(self, clusters: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(B, T) counts of positives and negatives when cluster c is drawn `draws[b, c]` times.
 
         Beyond 256 different scores, neighbours in rank are counted as ties.
         """
         count = min(len(self.thresholds), _RESAMPLED_STEPS)
-        steps = self._steps * count // len(self.thresholds)
-        present = np.flatnonzero(np.bincount(patients))
-        cells = np.searchsorted(present, patients) * count + steps
-        times = draws[:, present].astype(np.float64)
+        cells = clusters * count + self._steps * count // len(self.thresholds)
         positives, negatives = (
-            times @ np.bincount(cells[side], minlength=len(present) * count).reshape(-1, count)
+            draws
+            @ np.bincount(cells[side], minlength=draws.shape[1] * count)
+            .reshape(-1, count)
+            .astype(draws.dtype)
             for side in (self._positive, ~self._positive)
         )
         return positives, negatives
@@ -72,35 +80,7 @@ class Ranking:
 
 def auc(labels: np.ndarray, probabilities: np.ndarray) -> float:
     """The AUC of (N, K) probabilities: with more than two classes, the mean of one against rest."""
-    classes = [k for k in judged_classes(probabilities.shape[1]) if (labels == k).any()]
+    classes = [k for k in evaluated_classes(probabilities.shape[1]) if (labels == k).any()]
     return float(
         np.mean([Ranking(labels == k, probabilities[:, k]).exact(roc_area) for k in classes])
     )
-
-
-def draw_patients(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """(B, P) times that each patient is drawn. Each stratum keeps its number of patients."""
-    draws = np.zeros((RESAMPLES, len(strata)), np.int16)
-    for stratum in np.unique(strata):
-        members = np.flatnonzero(strata == stratum)
-        chances = np.full(len(members), 1 / len(members))
-        draws[:, members] = rng.multinomial(len(members), chances, size=RESAMPLES)
-    return draws
-
-
-def mean_defined(values: np.ndarray) -> np.ndarray:
-    """The mean over the first axis, leaving out NaN."""
-    return _ratio(np.nansum(values, axis=0), np.isfinite(values).sum(axis=0))
-
-
-def interval(resampled: np.ndarray) -> tuple[float, float]:
-    """The 95% percentile interval."""
-    low, high = np.percentile(resampled[np.isfinite(resampled)], [2.5, 97.5])
-    return float(low), float(high)
-
-
-def two_sided_p(differences: np.ndarray) -> float:
-    """How often resampled paired differences fall on the other side of zero, doubled."""
-    differences = differences[np.isfinite(differences)].round(12)
-    tail = min((differences <= 0).sum(), (differences >= 0).sum())
-    return min(1.0, 2 * (int(tail) + 1) / (len(differences) + 1))

@@ -8,8 +8,8 @@ import click
 from featstore_cli.commands.output import count, json_option, print_json, say
 
 if TYPE_CHECKING:
+    from featstore_heads.evaluation.intervals import Estimate
     from featstore_heads.evaluation.results import Results
-    from featstore_heads.evaluation.summary import Estimate
 
 _TABLE_OPTIONS = (
     ("--slide-table", "TABLE", "A second table that gives each slide's patient."),
@@ -153,13 +153,36 @@ def _with_interval(found: "Estimate") -> str:
     return f"{found.value:.3f} ({found.low:.3f}–{found.high:.3f})"
 
 
+def _say_table(rows: dict[str, dict[str, "Estimate"]]) -> None:
+    width = max(8, *map(len, rows)) + 2
+    header = "".join(f"{name:22}" for name in next(iter(rows.values())))
+    say(f"  {'':{width}}{header}".rstrip())
+    for name, cells in rows.items():
+        say(f"  {name:{width}}{'   '.join(map(_with_interval, cells.values()))}")
+
+
 def _say_results(results: "Results") -> None:
-    levels = results.levels
+    metrics, levels = results.metrics, results.levels
     of = f"for {results.positive}" if results.positive else "of each class against the rest"
-    say(f"AUC {of}, with 95% intervals:")
-    say(f"  {'':10}{''.join(f'{level:22}' for level in levels)}".rstrip())
-    for name, found in results.metrics.auc.items():
-        say(f"  {name:10}{'   '.join(_with_interval(found[level]) for level in levels)}")
+    say(f"AUC {of}{', mean of folds' if metrics.pooled_auc else ''}, with 95% intervals:")
+    _say_table({name: {at: found[at] for at in levels} for name, found in metrics.auc.items()})
+    if pooled := metrics.pooled_auc.get("ensemble"):
+        ways = (f"{_with_interval(pooled[level])} by {level}" for level in levels[1:])
+        say(f"Pooled AUC of the ensemble: {', '.join(ways)}")
+    if metrics.per_class:
+        say("Per class, for the ensemble by slide:")
+        _say_table(
+            {
+                name: {
+                    "AUC": own.auc,
+                    "sensitivity": own.sensitivity,
+                    "specificity": own.specificity,
+                }
+                for name, own in metrics.per_class.items()
+            }
+        )
+    if results.independent:
+        say("That these patients were not in training is your statement (--independent).")
     if results.detection:
         ways = (f"{way} {found['slide'].value:.3f}" for way, found in results.detection.auc.items())
         say(f"Slide AUC by region: {', '.join(ways)}")

@@ -12,8 +12,9 @@ from featstore_heads.settings import ENSEMBLE
 from featstore_heads.tables import Row
 
 _READING = (
-    "Each AUC is the mean over the test folds. Brackets give 95% intervals from resampling the "
-    "patients, or the slides where no patient is known. All methods get the same resamplings, so "
+    "Each AUC is the mean over the test folds, except the pooled AUC, which ranks all folds' "
+    "slides together. Brackets give 95% intervals from resampling the "
+    "patients, or the slides where no patient is known. All methods get the same resamples, so "
     "the differences are paired. Bold marks the highest AUC in a column, and a difference whose "
     "interval leaves out zero. The intervals do not cover the luck of a training seed, and are not "
     "corrected for the number of comparisons."
@@ -37,8 +38,14 @@ class Grid(NamedTuple):
 def grids(table: AucTable, *, differences: bool) -> Iterator[Grid]:
     """By slide, and then by patch if that is known."""
     names = ["Ensemble" if s == ENSEMBLE else s.replace("x", "×") for s in table.scales]
-    for level in ("slide", "patch"):
-        cells = [c for c in table.cells if c.level == level and bool(c.versus) == differences]
+    kind = "Difference in AUC" if differences else "AUC"
+    shown = [cell for cell in table.cells if bool(cell.versus) == differences]
+    groups = {
+        f"{kind} by slide": [cell for cell in shown if cell.level == "slide"],
+        "Pooled AUC by slide": [] if differences else table.pooled,
+        f"{kind} by patch": [cell for cell in shown if cell.level == "patch"],
+    }
+    for caption, cells in groups.items():
         rows: dict[str, dict[str, Figure]] = {}
         for cell in cells:
             title = " − ".join(table.titles[name] for name in (cell.method, cell.versus) if name)
@@ -46,7 +53,7 @@ def grids(table: AucTable, *, differences: bool) -> Iterator[Grid]:
             rows.setdefault(title, {})[cell.scale] = _figure(cell, best)
         if rows:
             yield Grid(
-                f"{'Difference in AUC' if differences else 'AUC'} by {level}",
+                caption,
                 ["Methods" if differences else "Method", *names],
                 [(title, [own.get(s) for s in table.scales]) for title, own in rows.items()],
             )

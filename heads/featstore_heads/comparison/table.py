@@ -11,8 +11,7 @@ import numpy as np
 from featstore.errors import FeatstoreError
 from featstore.store.space import ordered_scales
 from featstore.text import some
-from featstore_heads import metrics
-from featstore_heads.evaluation.summary import Bootstrap, Estimate, Tested
+from featstore_heads.evaluation.summary import Tested, bootstrap_of, measure, pool
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE
 
@@ -70,17 +69,24 @@ class AucTable:
     scales: list[str]
     cells: list[Cell]
     cautions: list[str] = field(default_factory=list)
+    pooled: list[Cell] = field(default_factory=list)
+    """Each method's AUC by slide with all test folds ranked together."""
 
     @property
     def auc(self) -> dict[str, dict[str, dict[str, float]]]:
-        """By method, scale and level."""
-        found: dict[str, dict[str, dict[str, float]]] = {}
-        for cell in self.cells:
-            if cell.versus is None:
-                found.setdefault(cell.method, {}).setdefault(cell.scale, {})[cell.level] = (
-                    cell.value
-                )
-        return found
+        """Means over the test folds, by method, scale and level."""
+        return _values(self.cells)
+
+    @property
+    def pooled_auc(self) -> dict[str, dict[str, dict[str, float]]]:
+        return _values(self.pooled)
+
+
+def _values(cells: Sequence[Cell]) -> dict[str, dict[str, dict[str, float]]]:
+    found: dict[str, dict[str, dict[str, float]]] = {}
+    for cell in (cell for cell in cells if cell.versus is None):
+        found.setdefault(cell.method, {}).setdefault(cell.scale, {})[cell.level] = cell.value
+    return found
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,7 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         return {
             "auc": {name: table.auc for name, table in self.tables.items()},
+            "pooled_auc": {name: table.pooled_auc for name, table in self.tables.items()},
             "cautions": {name: table.cautions for name, table in self.tables.items()},
             "budget": self.budget,
             "errors": self.errors,
@@ -115,21 +122,24 @@ def tabulate(
         _require_paired(first, other)
     # The bootstrap asks of a case only what `HeldOutCase` has.
     tested = {name: cast(Tested, entry.folds) for name, entry in entries.items()}
-    bootstrap = Bootstrap(cast(Tested, first.folds), seed)
-    cells, measured = [], {}
+    bootstrap = bootstrap_of(cast(Tested, first.folds), seed)
+    cells, pooled, measured = [], [], {}
     for name, entry in entries.items():
         outcome = entry.folds[0][0].outcome
         for level, scales in (("patch", outcome.locations), ("slide", outcome.pooled)):
             for scale in scales:
-                auc, draws = bootstrap.measure(tested[name], scale, level, [metrics.roc_area])[0]
-                cells.append(Cell(name, None, scale, level, auc.value, auc.low, auc.high))
-                measured[name, scale, level] = auc.value, draws
+                measured[name, scale, level] = measure(tested[name], scale, level, bootstrap).auc
+        for scale in outcome.pooled:
+            found = measure(pool(tested[name]), scale, "slide", bootstrap).auc.estimate()
+            pooled.append(Cell(name, None, scale, "slide", found.value, found.low, found.high))
+    for (name, scale, level), statistic in measured.items():
+        auc = statistic.estimate()
+        cells.append(Cell(name, None, scale, level, auc.value, auc.low, auc.high))
     for versus, name in combinations(entries, 2):
-        for (method, scale, level), (ours, our_draws) in measured.items():
-            if method == name and (versus, scale, level) in measured:
-                theirs, their_draws = measured[versus, scale, level]
-                gain = Estimate.of(ours - theirs, our_draws - their_draws)
-                p = metrics.two_sided_p(our_draws - their_draws)
+        for (method, scale, level), ours in measured.items():
+            if method == name and (theirs := measured.get((versus, scale, level))):
+                difference = ours.minus(theirs)
+                gain, p = difference.gain, difference.p
                 cells.append(Cell(name, versus, scale, level, gain.value, gain.low, gain.high, p))
     labels = {case.subject.id: case.subject.label for fold in first.folds for case in fold}
     counts = np.bincount(list(labels.values()), minlength=len(first.classes)).tolist()
@@ -141,6 +151,7 @@ def tabulate(
         [*ordered_scales({cell.scale for cell in cells} - {ENSEMBLE}), ENSEMBLE],
         cells,
         cautions,
+        pooled,
     )
 
 

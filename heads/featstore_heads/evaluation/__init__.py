@@ -1,1 +1,1 @@
-"""Statistics of held-out predictions, in NumPy: importing scikit-learn would outlast them."""
+"""Statistics of held-out predictions."""

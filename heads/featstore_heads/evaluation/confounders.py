@@ -24,7 +24,7 @@ class Stratum(Frozen):
 class Confounder(Frozen):
     """`alone` is the slide AUC of each stratum's class shares, with no features at all.
 
-    `within` is the mean of the strata's AUCs, weighted by their pairs of unlike slides.
+    `within` is the mean of the strata's AUCs, weighted by their positive-negative pairs.
     """
 
     strata: list[Stratum]
@@ -57,8 +57,8 @@ def _resolutions(subjects: Sequence[Subject]) -> dict[str, str]:
     return {slide: names[value] for slide, value in mpp.items()}
 
 
-def _dealt(subjects: Sequence[Subject], labels: np.ndarray) -> list[np.ndarray]:
-    """Folds of one external test set, so that no class share is judged on its own patients."""
+def _stratified_folds(subjects: Sequence[Subject], labels: np.ndarray) -> list[np.ndarray]:
+    """Folds of one external test set, so that class shares are tested on other patients."""
     people = sorted({s.cluster: s.label for s in subjects}.items(), key=lambda item: item[::-1])
     count = min(5, *Counter(label for _, label in people).values())
     number = {person: place % count for place, (person, _) in enumerate(people)}
@@ -82,7 +82,7 @@ def _measure(tested: Tested, subjects: Sequence[Subject], of: Mapping[str, str])
 
     alone = []
     tests = [np.isin(list(seen), [case.subject.id for case in cases]) for cases in tested]
-    for test in _dealt(subjects, labels) if tests[0].all() else tests:
+    for test in _stratified_folds(subjects, labels) if tests[0].all() else tests:
         known = counts(~test)
         shares = (known + known.sum(axis=0) / known.sum()) / (known.sum(axis=1, keepdims=True) + 1)
         alone.append(auc(labels[test], shares[places[test]]))

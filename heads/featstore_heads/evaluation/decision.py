@@ -1,4 +1,7 @@
-"""From a slide's probability to a calibrated risk and a call."""
+"""From a slide's probability to a calibrated risk and a predicted class.
+
+In NumPy, because importing `sklearn.linear_model` takes 0.8 s, 25% of a linear head's `train`.
+"""
 
 import numpy as np
 

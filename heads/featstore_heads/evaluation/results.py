@@ -7,7 +7,8 @@ from pydantic import Field
 from featstore.validated import Frozen
 from featstore_heads.evaluation.confounders import Confounder, confounders
 from featstore_heads.evaluation.decision import Decision
-from featstore_heads.evaluation.summary import LEVELS, Estimate, Metrics, Tested, summarise
+from featstore_heads.evaluation.intervals import Estimate
+from featstore_heads.evaluation.summary import LEVELS, Metrics, Tested, summarise
 from featstore_heads.labels import Cohort
 
 
@@ -43,10 +44,13 @@ class Results(Frozen):
 
     @property
     def auc(self) -> dict[str, dict[str, float]]:
-        return {
-            column: {level: estimate.value for level, estimate in levels.items()}
-            for column, levels in self.metrics.auc.items()
-        }
+        """Means over the test folds, by scale or ensemble and then by level."""
+        return _values(self.metrics.auc)
+
+    @property
+    def pooled_auc(self) -> dict[str, dict[str, float]]:
+        """Of all test folds ranked together. Empty for an external validation."""
+        return _values(self.metrics.pooled_auc)
 
     @property
     def levels(self) -> tuple[str, ...]:
@@ -54,7 +58,15 @@ class Results(Frozen):
         return LEVELS if self.patients and self.patients < self.slides else LEVELS[:2]
 
     def to_json(self) -> dict[str, Any]:
-        return {"slides": self.slides, "auc": self.auc} | self.model_dump(mode="json")
+        headline = {"slides": self.slides, "auc": self.auc, "pooled_auc": self.pooled_auc}
+        return headline | self.model_dump(mode="json")
+
+
+def _values(table: dict[str, dict[str, Estimate]]) -> dict[str, dict[str, float]]:
+    return {
+        column: {level: estimate.value for level, estimate in levels.items()}
+        for column, levels in table.items()
+    }
 
 
 def evaluate(tested: Tested, cohort: Cohort, region: str, decision: Decision, seed: int) -> Results:
@@ -70,6 +82,6 @@ def evaluate(tested: Tested, cohort: Cohort, region: str, decision: Decision, se
         left_out=dict(sorted(cohort.left_out.items())),
         fold_slides=[[own.count(k) for k in range(len(cohort.classes))] for own in labels],
         threshold=decision.threshold,
-        metrics=summarise(tested, seed),
+        metrics=summarise(tested, cohort.classes, seed),
         confounders=confounders(tested),
     )

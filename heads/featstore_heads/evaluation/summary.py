@@ -1,8 +1,9 @@
 """Every figure that is reported for a set of held-out predictions."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from featstore.validated import Frozen
 from featstore_heads import metrics
 from featstore_heads.data.study import Subject
 from featstore_heads.evaluation.decision import Decision
+from featstore_heads.evaluation.discrimination import Discrimination, Items, by_class
+from featstore_heads.evaluation.intervals import Bootstrap, Difference, Estimate
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE
 
@@ -18,7 +21,7 @@ LEVELS = ("patch", "slide", "patient")
 
 @dataclass(frozen=True)
 class Case:
-    """A slide as one fold saw it in testing, with a decision that its label had no part in."""
+    """A slide in its test fold, with a threshold and calibration fitted without its label."""
 
     subject: Subject
     outcome: Outcome
@@ -33,88 +36,57 @@ Tested = Sequence[Sequence[Case]]
 """The cases of each fold."""
 
 
-class Estimate(Frozen):
-    """A value with its 95% bootstrap interval. For a mean over folds, `folds` has each one's."""
+class ClassMetrics(Frozen):
+    """The ensemble's figures by slide for one class against the rest."""
 
-    value: float
-    low: float
-    high: float
-    folds: list[float]
-
-    @classmethod
-    def of(cls, value: float, resampled: np.ndarray, folds: Sequence[float] = ()) -> "Estimate":
-        low, high = metrics.interval(resampled)
-        return cls(value=value, low=low, high=high, folds=list(folds))
-
-
-class Difference(Frozen):
-    """The ensemble's AUC less one scale's, on the same resampled patients."""
-
-    gain: Estimate
-    p: float
+    auc: Estimate
+    pooled_auc: Estimate | None
+    average_precision: Estimate
+    pooled_average_precision: Estimate | None
+    sensitivity: Estimate
+    specificity: Estimate
 
 
 class Metrics(Frozen):
-    """Tables are by scale or ensemble, then by level. `recall` is per class, for the calls."""
+    """Tables are by scale or ensemble, then by level."""
 
     auc: dict[str, dict[str, Estimate]]
     average_precision: dict[str, dict[str, Estimate]]
+    pooled_auc: dict[str, dict[str, Estimate]]
+    """Of all test folds' predictions ranked together, by slide and patient. Empty without folds."""
+    pooled_average_precision: dict[str, dict[str, Estimate]]
+    per_class: dict[str, ClassMetrics]
+    """Empty for two classes."""
     ensemble_gain: dict[str, dict[str, Difference]]
     recall: list[Estimate]
+    """For each class that has slides."""
     confusion: list[list[float]]
-    """Slides by label, then by call. With repeats, the mean count."""
+    """Slides by label, then by predicted class. With repeats, the mean count."""
     brier: dict[str, float]
 
 
-class Bootstrap:
-    """One set of resamplings of the patients, for all scales, levels and folds.
-
-    Patients are drawn within their class, so that no resampling lacks one.
-    """
-
-    def __init__(self, tested: Tested, seed: int) -> None:
-        subjects = [case.subject for cases in tested for case in cases]
-        self._numbers = {p: n for n, p in enumerate(sorted({s.cluster for s in subjects}))}
-        sizes = np.bincount([subject.label for subject in subjects])
-        strata = np.zeros(len(self._numbers), int)
-        for subject in sorted(subjects, key=lambda s: (-sizes[s.label], s.label)):
-            strata[self._numbers[subject.cluster]] = subject.label  # the rarest class comes last
-        self.draws = metrics.draw_patients(strata, np.random.default_rng(seed))
-
-    def patients(self, cases: Sequence[Case]) -> np.ndarray:
-        return np.array([self._numbers[case.subject.cluster] for case in cases])
-
-    def measure(
-        self, tested: Tested, column: str, level: str, measures: Sequence[metrics.Measure]
-    ) -> list[tuple[Estimate, np.ndarray]]:
-        """For each measure: its mean over the folds, and that mean under each resampling."""
-        exact, resampled = [], []
-        for cases in tested:
-            labels, scores, owners = items(cases, column, level)
-            patients = self.patients(cases)[owners]
-            classes = metrics.judged_classes(scores.shape[1])
-            rankings = [metrics.Ranking(labels == k, scores[:, k]) for k in classes]
-            rankings = [ranking for ranking in rankings if ranking.positives.any()]
-            counts = [ranking.resampled(patients, self.draws) for ranking in rankings]
-            exact.append([np.mean([r.exact(measure) for r in rankings]) for measure in measures])
-            resampled.append(
-                [metrics.mean_defined(np.array([m(*c) for c in counts])) for m in measures]
-            )
-        means = metrics.mean_defined(np.array(resampled))
-        return [
-            (Estimate.of(float(folds.mean()), mean, folds.tolist()), mean)
-            for folds, mean in zip(np.transpose(exact), means, strict=True)
-        ]
+def bootstrap_of(tested: Tested, seed: int) -> Bootstrap:
+    clusters = (case.subject.cluster for cases in tested for case in cases)
+    return Bootstrap(clusters, seed, cross_validated=len(tested) > 1)
 
 
-def items(cases: Sequence[Case], column: str, level: str) -> tuple[np.ndarray, ...]:
+def pool(tested: Tested) -> Tested:
+    """Each repeat's folds as one."""
+    repeats, times = defaultdict(list), Counter[str]()
+    for case in (case for cases in tested for case in cases):
+        repeats[times[case.subject.id]].append(case)
+        times[case.subject.id] += 1
+    return list(repeats.values())
+
+
+def items(cases: Sequence[Case], column: str, level: str, step: int = 1) -> tuple[np.ndarray, ...]:
     """The labels and (N, K) probabilities of patches, slides or patients, and a case of each.
 
-    A patient's probability is the mean over their slides that have one label.
+    A patient's probability is the mean over their slides that have one label. `step` thins patches.
     """
     labels = np.array([case.subject.label for case in cases])
     if level == "patch":
-        rows = [case.outcome.locations[column] for case in cases]
+        rows = [np.ascontiguousarray(case.outcome.locations[column][::step]) for case in cases]
         owners = np.repeat(np.arange(len(cases)), [len(found) for found in rows])
         return labels[owners], np.concatenate(rows), owners
     slides = np.stack([case.outcome.pooled[column] for case in cases])
@@ -127,48 +99,95 @@ def items(cases: Sequence[Case], column: str, level: str) -> tuple[np.ndarray, .
     return labels[owners], np.stack([slides[m].mean(axis=0) for m in people.values()]), owners
 
 
-def summarise(tested: Tested, seed: int) -> Metrics:
-    bootstrap = Bootstrap(tested, seed)
-    cases = [case for own in tested for case in own]
-    columns = list(cases[0].outcome.pooled)
-    several = len({case.subject.person for case in cases}) < len({c.subject.id for c in cases})
-    measured: dict[tuple[str, str], list[tuple[Estimate, np.ndarray]]] = {}
-    for column in columns:
-        for level in LEVELS:
-            both = [metrics.roc_area, metrics.precision_area]
-            same_as_slide = level == "patient" and not several
-            measured[column, level] = (
-                measured[column, "slide"]
-                if same_as_slide
-                else bootstrap.measure(tested, column, level, both)
+def _folds(tested: Tested, column: str, level: str, bootstrap: Bootstrap) -> Iterator[Items]:
+    for cases in tested:
+        labels, scores, owners = items(cases, column, level)
+        yield Items(labels, scores, bootstrap.numbers(c.subject.cluster for c in cases)[owners])
+
+
+def measure(tested: Tested, column: str, level: str, bootstrap: Bootstrap) -> Discrimination:
+    """The mean over the folds, and over the classes if there are more than two."""
+    return Discrimination.mean(
+        by_class(_folds(tested, column, level, bootstrap), bootstrap).values()
+    )
+
+
+def _table(
+    tested: Tested, levels: Sequence[str], bootstrap: Bootstrap
+) -> dict[str, dict[str, Discrimination]]:
+    """What would equal another entry is not measured again."""
+    subjects = [case.subject for cases in tested for case in cases]
+    several = len({s.person for s in subjects}) < len({s.id for s in subjects})
+    columns = list(tested[0][0].outcome.pooled)
+
+    @cache
+    def once(column: str, level: str) -> Discrimination:
+        return measure(tested, column, level, bootstrap)
+
+    return {
+        column: {
+            level: once(
+                column if len(columns) > 2 else columns[0],
+                "slide" if level == "patient" and not several else level,
             )
+            for level in levels
+        }
+        for column in columns
+    }
 
-    def gain(scale: str, level: str) -> Difference:
-        (ours, our_draws), (theirs, their_draws) = (
-            measured[c, level][0] for c in (ENSEMBLE, scale)
-        )
-        draws = our_draws - their_draws
-        estimate = Estimate.of(ours.value - theirs.value, draws)
-        return Difference(gain=estimate, p=metrics.two_sided_p(draws))
 
-    scales = columns[:-1] if len(columns) > 2 else []
+def _estimates(
+    table: dict[str, dict[str, Discrimination]], name: str
+) -> dict[str, dict[str, Estimate]]:
+    return {
+        column: {level: getattr(found, name).estimate() for level, found in levels.items()}
+        for column, levels in table.items()
+    }
+
+
+def summarise(tested: Tested, classes: Sequence[str], seed: int) -> Metrics:
+    bootstrap, folded = bootstrap_of(tested, seed), len(tested) > 1
+    table = _table(tested, LEVELS, bootstrap)
+    pooled = _table(pool(tested), LEVELS[1:], bootstrap) if folded else {}
+    scales = list(table)[:-1] if len(table) > 2 else []
+
+    cases = [case for own in tested for case in own]
+    clusters = bootstrap.numbers(case.subject.cluster for case in cases)
     labels = np.array([case.subject.label for case in cases])
     calls = np.array([case.decision.call(case.probabilities) for case in cases])
-    classes = len(cases[0].probabilities)
-    confusion = np.bincount(labels * classes + calls, minlength=classes**2).reshape(classes, -1)
+    confusion = np.bincount(labels * len(classes) + calls, minlength=len(classes) ** 2)
     repeats = len(cases) / len({case.subject.id for case in cases})
-    patients = bootstrap.patients(cases)
+
+    def share(hits: np.ndarray, among: np.ndarray) -> Estimate:
+        return bootstrap.share(hits[among], clusters[among]).estimate()
+
+    def of_classes(folds: Tested) -> dict[int, Discrimination]:
+        return by_class(_folds(folds, ENSEMBLE, "slide", bootstrap), bootstrap)
+
+    per_class = {}
+    if len(classes) > 2:
+        joint = of_classes(pool(tested)) if folded else {}
+        for k, found in of_classes(tested).items():
+            per_class[classes[k]] = ClassMetrics(
+                auc=found.auc.estimate(),
+                pooled_auc=joint[k].auc.estimate() if joint else None,
+                average_precision=found.average_precision.estimate(),
+                pooled_average_precision=joint[k].average_precision.estimate() if joint else None,
+                sensitivity=share(calls == k, labels == k),
+                specificity=share(calls != k, labels != k),
+            )
     return Metrics(
-        auc={c: {level: measured[c, level][0][0] for level in LEVELS} for c in columns},
-        average_precision={
-            c: {level: measured[c, level][1][0] for level in LEVELS} for c in columns
+        auc=_estimates(table, "auc"),
+        average_precision=_estimates(table, "average_precision"),
+        pooled_auc=_estimates(pooled, "auc"),
+        pooled_average_precision=_estimates(pooled, "average_precision"),
+        per_class=per_class,
+        ensemble_gain={
+            scale: {at: table[ENSEMBLE][at].auc.minus(table[scale][at].auc) for at in LEVELS}
+            for scale in scales
         },
-        ensemble_gain={s: {level: gain(s, level) for level in LEVELS} for s in scales},
-        recall=[
-            _share(calls[labels == k] == k, bootstrap.draws[:, patients[labels == k]])
-            for k in np.unique(labels)
-        ],
-        confusion=(confusion / repeats).tolist(),
+        recall=[share(calls == k, labels == k) for k in np.unique(labels)],
+        confusion=(confusion.reshape(len(classes), -1) / repeats).tolist(),
         brier={
             "raw": _brier(labels, np.stack([case.probabilities for case in cases])),
             "calibrated": _brier(labels, calibrated(cases)),
@@ -180,12 +199,7 @@ def calibrated(cases: Sequence[Case]) -> np.ndarray:
     return np.stack([case.decision.calibrate(case.probabilities) for case in cases])
 
 
-def _share(hits: np.ndarray, times: np.ndarray) -> Estimate:
-    drawn = times.sum(axis=1)
-    return Estimate.of(float(hits.mean()), times[:, hits].sum(axis=1)[drawn > 0] / drawn[drawn > 0])
-
-
 def _brier(labels: np.ndarray, probabilities: np.ndarray) -> float:
     """With two classes the usual mean squared error; with more, its sum over the classes."""
     errors = (probabilities - np.eye(probabilities.shape[1])[labels]) ** 2
-    return float(errors[:, metrics.judged_classes(errors.shape[1])].sum(axis=1).mean())
+    return float(errors[:, metrics.evaluated_classes(errors.shape[1])].sum(axis=1).mean())

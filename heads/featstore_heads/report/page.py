@@ -13,9 +13,9 @@ from PIL import Image
 
 from featstore_heads.data.folds import Fold
 from featstore_heads.data.study import Study
+from featstore_heads.evaluation.intervals import FOLD_OVERLAP, RESAMPLES
 from featstore_heads.evaluation.results import Results
 from featstore_heads.evaluation.summary import Case, Tested
-from featstore_heads.metrics import RESAMPLES
 from featstore_heads.model import Manifest
 from featstore_heads.outcomes import Outcome
 from featstore_heads.report import heatmap, plots
@@ -84,6 +84,7 @@ def _render(manifest: Manifest, results: Results, tested: Tested, **context: Any
         worst=_worst(cases, results.classes, columns),
         ramp=[f"rgb{colour}" for colour in heatmap.RAMP],
         resamples=RESAMPLES,
+        overlap=FOLD_OVERLAP,
         side=plots.SIDE,
         **context,
     )
@@ -100,7 +101,7 @@ def _cohort(cases: Sequence[Case], classes: Sequence[str]) -> list[dict[str, Any
             {
                 "name": classes[label],
                 "slides": len(own),
-                "patients": len({subject.person for subject in own}),
+                "patients": len({subject.cluster for subject in own}),
                 "locations": sum(sizes),
                 "sizes": np.percentile(sizes, [50, 0, 100]).round().astype(int).tolist(),
             }
@@ -129,13 +130,15 @@ def _worst(
         subject, outcome = own[0].subject, Outcome.average([case.outcome for case in own])
         k = 1 if len(classes) == 2 else subject.label
         values = {column: outcome.locations[column][:, k] for column in columns}
-        pictures = heatmap.panels(subject.slide, outcome.rows, values, _PANEL_PX)
+        threshold = own[0].decision.threshold
+        centre = 0.5 if threshold is None else threshold
+        pictures = heatmap.panels(subject.slide, outcome.rows, values, _PANEL_PX, centre)
         shown.append(
             {
                 "subject": subject,
                 "label": classes[subject.label],
                 "call": classes[own[0].decision.call(outcome.pooled[ENSEMBLE])],
-                "threshold": own[0].decision.threshold,
+                "threshold": threshold,
                 "pooled": {column: outcome.pooled[column][k] for column in columns},
                 "pictures": {name: _data_url(picture) for name, picture in pictures.items()},
             }

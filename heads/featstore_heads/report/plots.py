@@ -1,6 +1,7 @@
 """The report's plots, as coordinates for the page's own SVG.
 
-Loading Matplotlib and drawing them there would take longer than training a linear head.
+Importing Matplotlib and drawing them there would add 0.5 s of CPU time to a linear head's
+`train`, which takes about 3 s.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ SIDE = 220
 
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # Okabe and Ito
 _BLACK, _GREY = "#1e232a", "#8a929c"
+_PATCHES_PER_CURVE = 50_000  # of a fold; enough to place a curve to about a pixel
 _GRID = np.linspace(0, 1, 441)
 
 
@@ -77,8 +79,9 @@ def ranking_plots(tested: Tested, level: str, columns: Sequence[str]) -> tuple[P
     for column in columns:
         true_rates, precision = [], []
         for cases in tested:
-            labels, scores, _ = items(cases, column, level)
-            for k in np.intersect1d(metrics.judged_classes(scores.shape[1]), labels):
+            step = 1 + sum(len(case.outcome.rows) for case in cases) // _PATCHES_PER_CURVE
+            labels, scores, _ = items(cases, column, level, step)
+            for k in np.intersect1d(metrics.evaluated_classes(scores.shape[1]), labels):
                 ranking = metrics.Ranking(labels == k, scores[:, k])
                 false, true = ranking.rates()
                 true_rates.append(np.interp(_GRID, np.r_[0, false], np.r_[0, true]))
@@ -104,12 +107,12 @@ def calibration_plot(cases: Sequence[Case]) -> Plot:
     """Observed against predicted shares, in bins that hold equally many predictions."""
     labels = np.array([case.subject.label for case in cases])
     raw = np.stack([case.probabilities for case in cases])
-    judged = list(metrics.judged_classes(raw.shape[1]))
-    truth = np.eye(raw.shape[1])[labels][:, judged].ravel()
+    evaluated = list(metrics.evaluated_classes(raw.shape[1]))
+    truth = np.eye(raw.shape[1])[labels][:, evaluated].ravel()
     count = int(np.clip(len({case.subject.id for case in cases}) // 10, 2, 10))
     lines = [_guide(_GRID[[0, -1]])]
     for name, colour, found in (("raw", _GREY, raw), ("calibrated", _BLACK, calibrated(cases))):
-        scores = found[:, judged].ravel()
+        scores = found[:, evaluated].ravel()
         bins = np.array_split(np.argsort(scores, kind="stable"), count)
         x, y = (np.array([values[own].mean() for own in bins]) for values in (scores, truth))
         lines.append(Line(x, y, colour, name, dots=range(count)))

@@ -1,11 +1,11 @@
 """Fits a head per scale and fold, and predicts the slides that it held out."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from featstore.errors import FeatstoreError
 from featstore.store.documents import checksum
@@ -20,38 +20,43 @@ from featstore_heads.progress import Clock
 from featstore_heads.settings import Log
 from featstore_heads.trainers.interface import Curve, Head, Job, Prediction, Predictor, predict
 from featstore_heads.trainers.linear import Linear
+from featstore_heads.training.array_file import ArrayFile, Layout
 from featstore_heads.training.draft import PROGRESS, Draft
 
 
 class Receipt(Frozen):
-    """Written last for a fit, with the checksums of its files."""
+    """Written last for a fit, with the checksums of its weight `files` and its `predictions`."""
 
     files: dict[str, str]
     curve: Curve | None
+    layout: Layout
+    predictions: str
 
 
-@dataclass
+@dataclass(frozen=True)
 class Fitted:
-    """One scale's head in one fold, and what it says of the slides that it did not train on.
+    """One scale's head in one fold, and its predictions for the slides that it did not train on.
 
     With a detector the predictions cover all of a slide's rows, and otherwise those of its region.
     """
 
-    files: dict[str, str] = field(default_factory=dict)
-    curve: Curve | None = None
-    unsaved: Predictor | None = None
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    files: dict[str, str]
+    curve: Curve | None
+    unsaved: Predictor | None
+    arrays: ArrayFile
 
     def prediction(self, subject: int) -> Prediction:
-        return Prediction(self.arrays[f"p{subject}"], self.arrays.get(f"attention{subject}"))
+        name = f"attention{subject}"
+        attention = self.arrays.read(name) if name in self.arrays.layout else None
+        return Prediction(self.arrays.read(f"p{subject}"), attention)
 
     def inside(self, subject: int) -> np.ndarray:
         """The detector's probability that each row is in the region."""
-        return self.arrays[f"inside{subject}"]
+        return self.arrays.read(f"inside{subject}")
 
     def mean(self, subject: int) -> np.ndarray:
         """The mean vector of a slide that the first repeat tested."""
-        return self.arrays[f"mean{subject}"]
+        return self.arrays.read(f"mean{subject}")
 
 
 Fits = dict[tuple[str, str], Fitted]
@@ -135,7 +140,7 @@ class CrossValidation:
         entropy = [self.seed, fold.repeat, fold.number, *scale.encode()]
         job = Job(int(np.random.SeedSequence(entropy).generate_state(1)[0]), clock.within)
         fit = self.head.fit(*bags, job)
-        fitted, files, detector = Fitted(curve=fit.curve, unsaved=fit.predictor), {}, None
+        files, detector = {}, None
         if fit.predictor is None:
             files[weights_name("heads", scale, fold.name)] = pack_tensors(fit.tensors)
         if regions:
@@ -143,21 +148,24 @@ class CrossValidation:
             files[weights_name("detectors", scale, fold.name)] = pack_tensors(tensors)
             detector = Linear().load(tensors)
         predictor = fit.predictor or self.head.load(fit.tensors)
-        fitted.arrays = self._predict(reader, fold, predictor, detector)
-        fitted.files = {name: checksum(data) for name, data in files.items()}
-
-        stem, held_out = f"{PROGRESS}/{scale}-{fold.name}", pack_tensors(fitted.arrays)
-        listed = fitted.files | {f"{stem}.safetensors": checksum(held_out)}
         self.draft.files.write(files)
         # Not synced: after a crash the receipt's checksums tell whether they can be used.
-        (self.draft.root / f"{stem}.safetensors").write_bytes(held_out)
-        (self.draft.root / f"{stem}.json").write_bytes(seal(Receipt(files=listed, curve=fit.curve)))
-        return fitted
+        stem = self.draft.root / PROGRESS / f"{scale}-{fold.name}"
+        arrays = ArrayFile.write(
+            Path(f"{stem}.bin"), self._predict(reader, fold, predictor, detector)
+        )
+        receipt = Receipt(
+            files={name: checksum(data) for name, data in files.items()},
+            curve=fit.curve,
+            layout=arrays.layout,
+            predictions=arrays.checksum(),
+        )
+        Path(f"{stem}.json").write_bytes(seal(receipt))
+        return Fitted(receipt.files, fit.curve, fit.predictor, arrays)
 
     def _predict(
         self, reader: RowReader, fold: Fold, predictor: Predictor, detector: Predictor | None
-    ) -> dict[str, np.ndarray]:
-        arrays = {}
+    ) -> Iterator[tuple[str, np.ndarray]]:
         held_out = np.flatnonzero(~fold.train)
         slides = reader.read(self.study.subjects[index].slide for index in held_out)
         for index, stored in zip(held_out, slides, strict=True):
@@ -165,14 +173,13 @@ class CrossValidation:
             rows = stored if detector else subject.bag.of(stored)
             found = predict(predictor, rows)
             self._check(found.probabilities, len(rows), subject.id)
-            arrays[f"p{index}"] = found.probabilities
+            yield f"p{index}", found.probabilities
             if found.attention is not None:
-                arrays[f"attention{index}"] = found.attention
+                yield f"attention{index}", found.attention
             if detector:
-                arrays[f"inside{index}"] = predict(detector, rows).probabilities[:, 1].copy()
+                yield f"inside{index}", predict(detector, rows).probabilities[:, 1]
             if fold.repeat == 1 and fold.test[index]:
-                arrays[f"mean{index}"] = mean_row(subject.bag.of(stored))
-        return arrays
+                yield f"mean{index}", mean_row(subject.bag.of(stored))
 
     def _check(self, probabilities: np.ndarray, rows: int, slide: str) -> None:
         shape = (rows, len(self.study.cohort.classes))
@@ -188,10 +195,11 @@ class CrossValidation:
         stem = f"{PROGRESS}/{scale}-{fold}"
         try:
             receipt = unseal(self.draft.files.read(f"{stem}.json") or b"", Receipt)
-        except ValueError:
+            arrays = ArrayFile(self.draft.root / f"{stem}.bin", receipt.layout)
+            predictions = arrays.checksum()
+        except (ValueError, FileNotFoundError):
             return None
-        data = {name: self.draft.files.read(name) or b"" for name in receipt.files}
-        if {name: checksum(found) for name, found in data.items()} != receipt.files:
+        files = {name: checksum(self.draft.files.read(name) or b"") for name in receipt.files}
+        if (files, predictions) != (receipt.files, receipt.predictions):
             return None
-        arrays = safetensors.numpy.load(data.pop(f"{stem}.safetensors"))
-        return Fitted({name: receipt.files[name] for name in data}, receipt.curve, None, arrays)
+        return Fitted(files, receipt.curve, None, arrays)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -10,15 +11,16 @@ from featstore_heads.data.folds import Fold
 from featstore_heads.data.study import Study
 from featstore_heads.evaluation.decision import Decision, fit_decision
 from featstore_heads.evaluation.results import Detection
-from featstore_heads.evaluation.summary import Bootstrap, Case, Tested
-from featstore_heads.metrics import auc, roc_area
+from featstore_heads.evaluation.summary import Case, Tested, bootstrap_of, measure
+from featstore_heads.metrics import auc
 from featstore_heads.outcomes import Outcome, detected_rows, mean
 from featstore_heads.settings import AUTO, ENSEMBLE
+from featstore_heads.trainers.interface import Prediction
 from featstore_heads.training.crossval import Fits
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class Predictions:
     """Under one region rule: the tested cases, each fold's decision, and one for new slides."""
 
     tested: Tested
@@ -37,7 +39,7 @@ class HeldOut:
     def rules(self) -> list[str]:
         return [self.study.region, AUTO, TISSUE] if self.detect else [self.study.region]
 
-    def verdicts(self, rule: str) -> Verdicts:
+    def predictions(self, rule: str) -> Predictions:
         """A fold's decision comes from the validation predictions of all slides but its own."""
         subjects = self.study.subjects
         pairs = [
@@ -57,7 +59,7 @@ class HeldOut:
             ]
             for fold in self.folds
         ]
-        return Verdicts(tested, by_fold, fit_decision(labels, pooled))
+        return Predictions(tested, by_fold, fit_decision(labels, pooled))
 
     def slide_means(self) -> dict[str, np.ndarray]:
         """Per scale, the (N, D) mean vectors of the subjects."""
@@ -68,20 +70,20 @@ class HeldOut:
             for scale in self.study.scales
         }
 
-    def detection(self, verdicts: dict[str, Verdicts], seed: int) -> Detection | None:
+    def detection(self, by_rule: dict[str, Predictions], seed: int) -> Detection | None:
         """Compares the outlined region, the detected one and all tissue, on the same slides."""
         if not self.detect:
             return None
         names = dict(zip(self.rules, ("outlined", "detected", "tissue"), strict=True))
         areas = {}
         for rule, name in names.items():
-            whole = [[c for c in own if c.subject.has_all_tissue] for own in verdicts[rule].tested]
+            whole = [[c for c in own if c.subject.has_all_tissue] for own in by_rule[rule].tested]
             tested = [own for own in whole if len({case.subject.label for case in own}) > 1]
             if not tested:
                 return None
-            bootstrap = Bootstrap(tested, seed)
+            bootstrap = bootstrap_of(tested, seed)
             areas[name] = {
-                level: bootstrap.measure(tested, ENSEMBLE, level, [roc_area])[0][0]
+                level: measure(tested, ENSEMBLE, level, bootstrap).auc.estimate()
                 for level in ("patch", "slide")
             }
         detector, dice = [], []
@@ -104,13 +106,21 @@ class HeldOut:
     def _inside(self, fold: Fold, at: int) -> np.ndarray:
         return mean(self.fits[scale, fold.name].inside(at) for scale in self.study.scales)
 
+    @cached_property
+    def _all_rows(self) -> np.ndarray:
+        return np.arange(max(len(subject.slide) for subject in self.study.subjects))
+
     def _outcome(self, fold: Fold, at: int, rule: str) -> Outcome:
+        """Its locations stay in the draft's files."""
         subject = self.study.subjects[at]
-        found = {scale: self.fits[scale, fold.name].prediction(at) for scale in self.study.scales}
-        if not self.detect:
-            return Outcome.of(subject.rows, found)
-        if rule == AUTO:
-            rows = detected_rows(self._inside(fold, at))[0]
-        else:
-            rows = np.arange(len(subject.slide)) if rule == TISSUE else subject.rows
-        return Outcome.of(rows, {scale: own.at(rows) for scale, own in found.items()})
+        rows = subject.rows
+        if self.detect and rule == AUTO:
+            rows = detected_rows(self._inside(fold, at))[0].astype(np.int32)
+        elif self.detect and rule == TISSUE:
+            rows = self._all_rows[: len(subject.slide)]
+
+        def read(scale: str) -> Prediction:
+            found = self.fits[scale, fold.name].prediction(at)
+            return found.at(rows) if self.detect else found
+
+        return Outcome.on_demand(rows, self.study.scales, read)

@@ -35,7 +35,7 @@ from featstore_heads.trainers.interface import Head, Predictor
 from featstore_heads.training.crossval import CrossValidation, can_detect
 from featstore_heads.training.draft import Draft
 from featstore_heads.training.fold_table import FOLDS, fold_rows, read_folds
-from featstore_heads.training.held_out import HeldOut, Verdicts
+from featstore_heads.training.held_out import HeldOut, Predictions
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def _job(study: Study, folds: Sequence[Fold], settings: Settings, head: str) -> 
 
 def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: Draft) -> TrainResult:
     study, folds, fits = held_out.study, held_out.folds, held_out.fits
-    verdicts = {rule: held_out.verdicts(rule) for rule in held_out.rules}
+    verdicts = {rule: held_out.predictions(rule) for rule in held_out.rules}
     main = verdicts[study.region]
     results = evaluate(main.tested, study.cohort, study.region, main.decision, settings.seed)
     results = results.model_copy(update={"detection": held_out.detection(verdicts, settings.seed)})
@@ -214,7 +214,7 @@ def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: Draft) -> 
     return TrainResult(Path(draft.name).expanduser(), results, predictions, head, unsaved)
 
 
-def _roster(study: Study, folds: Sequence[Fold], verdicts: Mapping[str, Verdicts]) -> Roster:
+def _roster(study: Study, folds: Sequence[Fold], verdicts: Mapping[str, Predictions]) -> Roster:
     places = {subject.id: at for at, subject in enumerate(study.subjects)}
     slides = [
         Member(

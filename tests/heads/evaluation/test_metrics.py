@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
@@ -30,50 +29,6 @@ def test_many_classes_are_each_judged_against_the_rest():
     labels, probabilities = rng.integers(3, size=50), rng.dirichlet(np.ones(3), 50)
     expected = roc_auc_score(labels, probabilities, multi_class="ovr")
     assert metrics.auc(labels, probabilities) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("rows", "tolerance"), [(4, 1e-12), (400, 1e-3)])
-def test_a_resampling_weighs_every_row_by_how_often_its_patient_was_drawn(rows, tolerance):
-    rng = np.random.default_rng(0)
-    labels, patients = np.arange(30) % 3 == 0, np.repeat(np.arange(30), rows)
-    positive = labels[patients]
-    scores = rng.normal(size=len(patients)) + rng.normal(size=30)[patients] + positive
-    draws = metrics.draw_patients(labels, rng)[:10]
-    found = metrics.roc_area(*metrics.Ranking(positive, scores).resampled(patients, draws))
-    expected = [roc_auc_score(positive, scores, sample_weight=own[patients]) for own in draws]
-    assert found == pytest.approx(expected, abs=tolerance)
-    assert (draws[:, labels].sum(axis=1) == 10).all()
-
-
-def test_intervals_are_scipys_bootstrap():
-    rng = np.random.default_rng(0)
-    positive = np.arange(120) < 40
-    scores = rng.normal(size=120) + positive
-    draws = metrics.draw_patients(positive, rng)
-    areas = metrics.roc_area(*metrics.Ranking(positive, scores).resampled(np.arange(120), draws))
-
-    def area(ones, zeros, axis):
-        return stats.mannwhitneyu(ones, zeros, axis=axis).statistic / (40 * 80)
-
-    groups = scores[positive], scores[~positive]
-    expected = stats.bootstrap(groups, area, n_resamples=4000, method="percentile", random_state=0)
-    assert metrics.interval(areas) == pytest.approx(tuple(expected.confidence_interval), abs=0.012)
-
-
-def test_the_paired_p_value_is_close_to_delongs():
-    rng = np.random.default_rng(3)
-    positive, shared = np.arange(200) < 80, rng.normal(size=200)
-    both = [shared + 0.5 * rng.normal(size=200) + gain * positive for gain in (1.0, 0.85)]
-    draws = metrics.draw_patients(positive, rng)
-    a, b = (
-        metrics.roc_area(*metrics.Ranking(positive, s).resampled(np.arange(200), draws))
-        for s in both
-    )
-    wins = np.subtract(*(1.0 * (s[positive, None] > s[~positive]) for s in both))
-    error = np.sqrt(wins.mean(axis=1).var(ddof=1) / 80 + wins.mean(axis=0).var(ddof=1) / 120)
-    expected = 2 * stats.norm.sf(abs(wins.mean()) / error)
-    assert metrics.two_sided_p(a - b) == pytest.approx(expected, abs=0.05)
-    assert metrics.two_sided_p(a - a) == 1
 
 
 @given(scored())

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -6,7 +7,9 @@ import pytest
 from sklearn.metrics import average_precision_score, brier_score_loss, recall_score, roc_auc_score
 
 import featstore_heads
+from featstore_heads.evaluation.results import evaluate
 from tests.heads import cohorts
+from tests.heads.conftest import draw
 
 
 def by_fold(table, measure, name="probability"):
@@ -80,3 +83,48 @@ def test_a_result_that_rests_on_the_site_and_the_scanner_is_exposed(tmp_path):
         assert stratum.auc == pytest.approx(roc_auc_score(own.label, own.probability))
     assert [stratum.name for stratum in resolution.strata] == ["0.253 µm/px", "0.499–0.502 µm/px"]
     assert "The site alone gives" in result.report.read_text(encoding="utf-8")
+
+
+def test_pooled_and_per_class_figures_are_scikit_learns(tmp_path):
+    names = ["a", "b", "rare"]
+    made = cohorts.make(tmp_path, [0, 1] * 15 + [2] * 5, draw=draw, classes=names, scales=["10x"])
+    result = made.train(tmp_path / "model")
+    slides, found = pd.DataFrame(result.predictions), result.results.metrics
+    areas = []
+    for name, own in found.per_class.items():
+        table = slides.assign(label=slides.label == name, probability=slides[f"probability_{name}"])
+        areas.append(roc_auc_score(table.label, table.probability))
+        assert own.pooled_auc.value == pytest.approx(areas[-1])
+        assert own.auc.folds == pytest.approx(by_fold(table, roc_auc_score))
+        assert own.pooled_average_precision.value == pytest.approx(
+            average_precision_score(table.label, table.probability)
+        )
+        rates = recall_score(table.label, table.call == name, average=None)
+        assert [own.specificity.value, own.sensitivity.value] == pytest.approx(rates)
+    assert list(found.per_class) == names
+    assert result.to_json()["pooled_auc"]["ensemble"]["slide"] == pytest.approx(np.mean(areas))
+
+
+def test_repeats_are_pooled_one_at_a_time(cohort, tmp_path):
+    result = cohort.train(tmp_path / "model", repeats=2, scales="10")
+    repeats = pd.read_csv(result.model / "repeats.csv").groupby("repeat")
+    expected = [roc_auc_score(own.label, own.probability) for _, own in repeats]
+    assert result.results.metrics.pooled_auc["ensemble"]["slide"].folds == pytest.approx(expected)
+
+
+def test_held_out_predictions_do_not_stay_in_memory(tmp_path, monkeypatch):
+    made = cohorts.make(tmp_path, list(range(10)) * 3, rows=2000, classes="abcdefghij")
+    held = []
+
+    def evaluate_and_record(*arguments):
+        held.append(tracemalloc.get_traced_memory()[0])
+        return evaluate(*arguments)
+
+    monkeypatch.setattr("featstore_heads.training.job.evaluate", evaluate_and_record)
+    tracemalloc.start()
+    try:
+        made.train(tmp_path / "model", folds=3)
+    finally:
+        tracemalloc.stop()
+    one_scale = 30 * 2000 * 10 * 4
+    assert held[0] < one_scale
