@@ -42,3 +42,12 @@ def test_ids_and_labels_stay_text_in_the_page_and_the_tables(tmp_path):
     assert cohorts.read_csv(tmp_path / "out.csv")[0]["positive_class"] == "'+ve"
     again = made.train(tmp_path / "again", positive="+ve", folds_from=result.model)
     assert again.predictions == result.predictions
+
+
+def test_the_page_says_when_independence_is_only_the_users_word(trained, newcomers, tmp_path):
+    for word in (False, True):
+        options = {"out": tmp_path / f"{word}.csv", "labels": newcomers.labels, "independent": word}
+        result = featstore_heads.score(trained.model, newcomers.path, **options)
+        page = result.report.read_text(encoding="utf-8")
+        assert ("training never saw" in page, "the user declared" in page) == (not word, word)
+        assert result.to_json()["validation"]["independent"] == word

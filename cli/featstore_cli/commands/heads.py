@@ -181,8 +181,6 @@ def _say_results(results: "Results") -> None:
                 for name, own in metrics.per_class.items()
             }
         )
-    if results.independent:
-        say("That these patients were not in training is your statement (--independent).")
     if results.detection:
         ways = (f"{way} {found['slide'].value:.3f}" for way, found in results.detection.auc.items())
         say(f"Slide AUC by region: {', '.join(ways)}")
