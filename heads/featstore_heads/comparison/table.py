@@ -11,7 +11,7 @@ import numpy as np
 from featstore.errors import FeatstoreError
 from featstore.store.space import ordered_scales
 from featstore.text import some
-from featstore_heads.evaluation.summary import Tested, bootstrap_of, measure, pool
+from featstore_heads.evaluation.summary import Tested, bootstrap_of, items, measure, pool
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE
 
@@ -138,6 +138,12 @@ def tabulate(
     for versus, name in combinations(entries, 2):
         for (method, scale, level), ours in measured.items():
             if method == name and (theirs := measured.get((versus, scale, level))):
+                if ours.value == theirs.value and all(
+                    np.array_equal(items(a, scale, level)[1], items(b, scale, level)[1])
+                    for a, b in zip(tested[name], tested[versus], strict=True)
+                ):  # the same predictions, not just the same ranks: no difference is possible
+                    cells.append(Cell(name, versus, scale, level, 0.0, 0.0, 0.0, 1.0))
+                    continue
                 difference = ours.minus(theirs)
                 gain, p = difference.gain, difference.p
                 cells.append(Cell(name, versus, scale, level, gain.value, gain.low, gain.high, p))
