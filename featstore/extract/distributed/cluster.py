@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -54,25 +54,30 @@ class Cluster:
     ) -> list[SlideSource]:
         """Returns the slides that Dask gave up on, because their workers died."""
         waiting = deque((0.0, source) for source in sources)  # each with the earliest time
-        running: dict[Future, SlideSource] = {}
+        running: dict[Future, tuple[SlideSource, str]] = {}  # each with its worker
         ended: queue.SimpleQueue[Future] = queue.SimpleQueue()
-        suspects, workers = [], -1
+        suspects, had_workers = [], True
         try:
             while (waiting or running) and not self._stop.is_set():
-                before, workers = workers, len(self._client.nthreads())
-                if before and not workers:
+                workers = list(self._client.nthreads())
+                if had_workers and not workers:
                     tally.tell("Waiting for a worker to join the cluster.")
-                room = SLIDES_PER_WORKER * max(workers, 1)
-                while waiting and len(running) < room and waiting[0][0] <= time.monotonic():
+                had_workers = bool(workers)
+                # From 20 workers on, Dask would deal slides in rotation, to busy workers too.
+                held = Counter(worker for _, worker in running.values())
+                free = (w for n in range(SLIDES_PER_WORKER) for w in workers if held[w] <= n)
+                for worker in free:
+                    if not waiting or waiting[0][0] > time.monotonic():
+                        break
                     source = waiting.popleft()[1]
-                    future = self._submit(source, rules)
-                    running[future] = source
+                    future = self._submit(source, rules, worker)
+                    running[future] = source, worker
                     future.add_done_callback(ended.put)
                 try:
                     future = ended.get(timeout=RETRY_SECONDS)
                 except queue.Empty:
                     continue
-                source = running.pop(future)
+                source, _ = running.pop(future)
                 try:
                     if not self._count(future.result(), tally):
                         waiting.append((time.monotonic() + RETRY_SECONDS, source))
@@ -85,7 +90,7 @@ class Cluster:
             ) from error
         return suspects
 
-    def _submit(self, source: SlideSource, rules: Rules) -> Future:
+    def _submit(self, source: SlideSource, rules: Rules, worker: str) -> Future:
         anywhere = replace(
             source,
             path=source.path.absolute(),
@@ -94,7 +99,13 @@ class Cluster:
         )
         # Inside a tuple or a dataclass Dask would look for its own tasks and keys.
         call = partial(attempt, self._job, anywhere, rules)
-        return self._client.submit(call, key=f"extract-{uuid.uuid4().hex}", priority=source.size)
+        return self._client.submit(
+            call,
+            key=f"extract-{uuid.uuid4().hex}",
+            priority=source.size,
+            workers=[worker],
+            allow_other_workers=True,
+        )
 
     def _count(self, report: Report, tally: Tally) -> bool:
         tally.workers[report.worker] = report.device
