@@ -1,6 +1,10 @@
 """The device to encode on, and how to keep it busy."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -36,6 +40,23 @@ class Device:
         # torch keeps pinned buffers in a pool, and reuses one only after its copy is done.
         with torch.cuda.device(self.torch):  # or pinning would open a context on the first GPU
             return tensor.pin_memory().to(self.torch, non_blocking=True)
+
+    @contextmanager
+    def own_stream(self) -> Iterator[None]:
+        """Lets this thread's work on a GPU run beside that of others, after what is queued now."""
+        if not self.is_gpu:
+            yield
+            return
+        stream = _stream_of(self.torch, threading.current_thread().name)
+        stream.wait_stream(torch.cuda.default_stream(self.torch))
+        with torch.cuda.stream(stream):
+            yield
+
+
+@cache
+def _stream_of(gpu: torch.device, thread: str) -> torch.cuda.Stream:
+    """Always the same one, since torch keeps a pool of memory for each."""
+    return torch.cuda.Stream(gpu)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from featstore.encoders.device import Device, is_out_of_memory
 from featstore.encoders.int8 import Int8Backbone
-from featstore.encoders.resnet import Backbone
+from featstore.encoders.resnet import Backbone, FusedBackbone
 from featstore.encoders.threads import thread_pool
 from featstore.encoders.weights import Encoder
 from featstore.errors import FeatureSpaceError
@@ -34,6 +34,14 @@ _Network = Backbone | Int8Backbone
 _GPU_BATCH_STEP = 32  # cuDNN plans anew for each batch size, so few sizes are used
 
 
+class _Arithmetic(NamedTuple):
+    dtype: torch.dtype
+    fused: bool = False
+
+
+_FLOAT32, _INT8 = _Arithmetic(torch.float32), _Arithmetic(torch.int8)
+
+
 class Embedder:
     """Patches are (N, 3, 224, 224) float32 from 0 to 255 on the device; results are on the host."""
 
@@ -48,10 +56,12 @@ class Embedder:
         self.batch = device.batch
         self._timed = timed
         self._encoders = encoders
-        self._backbones: dict[tuple[str, torch.dtype], _Network] = {}
-        fast = () if precision == "float32" else device.fast_types
+        self._backbones: dict[tuple[str, _Arithmetic], _Network] = {}
+        types = () if precision == "float32" else device.fast_types
+        fusions = (True, False) if device.is_gpu else (False,)
+        fast = [_Arithmetic(dtype, fused) for dtype in types for fused in fusions]
         self._types = {
-            scale: [torch.int8, torch.float32] if encoder.int8_ranges else [*fast, torch.float32]
+            scale: [_INT8, _FLOAT32] if encoder.int8_ranges else [*fast, _FLOAT32]
             for scale, encoder in encoders.items()
         }
         self._checked = 0
@@ -69,7 +79,7 @@ class Embedder:
         return too_many > 1
 
     def arithmetic(self, scale: str) -> str:
-        return str(self._types[scale][0]).removeprefix("torch.")
+        return str(self._types[scale][0].dtype).removeprefix("torch.")
 
     def submit(
         self, scale: str, patches: Tensor, keep: Callable[[np.ndarray], None]
@@ -80,7 +90,7 @@ class Embedder:
 
     def exactly(self, patches: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
         """Float32 embeddings of a few patches per scale."""
-        queued = {scale: self._map(scale, torch.float32, part) for scale, part in patches.items()}
+        queued = {scale: self._map(scale, _FLOAT32, part) for scale, part in patches.items()}
         return {scale: np.concatenate(list(batches)) for scale, batches in queued.items()}
 
     def unchecked(self) -> int:
@@ -95,9 +105,8 @@ class Embedder:
         for scale, expected in self.exactly(doubtful).items():
             types = self._types[scale]
             while len(types) > 1:
-                got = np.concatenate(list(self._map(scale, types[0], patches[scale])))
-                cosine = lowest_cosine(got, expected)
-                if types[0] == torch.int8:  # a feature space, which nothing can stand in for
+                cosine = self._cosine(scale, patches[scale], expected)
+                if types[0] == _INT8:  # a feature space, which nothing can stand in for
                     _require_int8(cosine, self._encoders[scale])
                     break
                 if cosine >= MIN_COSINE:
@@ -109,21 +118,32 @@ class Embedder:
             used = {self._key(scale, types[0]) for scale, types in self._types.items()}
             self._backbones = {key: b for key, b in self._backbones.items() if key in used}
 
-    def _key(self, scale: str, dtype: torch.dtype) -> tuple[str, torch.dtype]:
+    def _cosine(self, scale: str, patches: Tensor, expected: np.ndarray) -> float:
+        """The lowest that the scale's present arithmetic keeps with `expected`."""
+        how = self._types[scale][0]
+        try:
+            return lowest_cosine(np.concatenate(list(self._map(scale, how, patches))), expected)
+        except RuntimeError as error:
+            if how.fused and not is_out_of_memory(error):
+                return 0  # cuDNN has no such kernel for this GPU
+            raise
+
+    def _key(self, scale: str, how: _Arithmetic) -> tuple[str, _Arithmetic]:
         """Scales with one key share a network."""
         encoder = self._encoders[scale]
-        return f"{encoder.digest} {encoder.int8_ranges if dtype == torch.int8 else ''}", dtype
+        return f"{encoder.digest} {encoder.int8_ranges if how == _INT8 else ''}", how
 
-    def _backbone(self, scale: str, dtype: torch.dtype) -> _Network:
-        encoder, key = self._encoders[scale], self._key(scale, dtype)
-        if key not in self._backbones and dtype == torch.int8:
+    def _backbone(self, scale: str, how: _Arithmetic) -> _Network:
+        encoder, key = self._encoders[scale], self._key(scale, how)
+        if key not in self._backbones and how == _INT8:
             self._backbones[key] = Int8Backbone(encoder.tensors, encoder.int8_ranges or {})
         elif key not in self._backbones:
-            self._backbones[key] = Backbone(encoder.tensors, self.device.torch, dtype)
+            kind = FusedBackbone if how.fused else Backbone
+            self._backbones[key] = kind(encoder.tensors, self.device.torch, how.dtype)
         return self._backbones[key]
 
-    def _map(self, scale: str, dtype: torch.dtype, patches: Tensor) -> Iterator[np.ndarray]:
-        run = partial(self._run, self._backbone(scale, dtype))
+    def _map(self, scale: str, how: _Arithmetic, patches: Tensor) -> Iterator[np.ndarray]:
+        run = partial(self._run, self._backbone(scale, how))
         return self._pool.map(run, patches.split(self.batch))
 
     def _run(self, backbone: _Network, patches: Tensor) -> np.ndarray:
@@ -133,7 +153,7 @@ class Embedder:
                 min(self.batch, count + -count % _GPU_BATCH_STEP) if self.device.is_gpu else count
             )
             try:
-                with self._timed():
+                with self._timed(), self.device.own_stream():
                     padded = pad(patches, (0,) * 7 + (size - count,)) if size > count else patches
                     return backbone(padded)[:count].cpu().numpy()
             except RuntimeError as error:

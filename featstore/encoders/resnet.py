@@ -132,6 +132,18 @@ class _OneDnnConv(_Conv):
         return ops._convolution_pointwise_.binary(onto, *layer, "add", 1.0, "relu", [], "")
 
 
+class _CudnnConv(_Conv):
+    """Bias, sum and ReLU in the convolution's own kernel. Apart, they take longer than it does."""
+
+    def __call__(self, x: Tensor, *, relu: bool = True, onto: Tensor | None = None) -> Tensor:
+        geometry = self.stride, self.padding, [1, 1], 1
+        if onto is not None:
+            return torch.cudnn_convolution_add_relu(x, self.weight, onto, 1, self.bias, *geometry)
+        if relu:
+            return torch.cudnn_convolution_relu(x, self.weight, self.bias, *geometry)
+        return functional.conv2d(x, self.weight, None, *geometry)
+
+
 def has_onednn() -> bool:
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return x86 and torch.backends.mkldnn.is_available()
@@ -164,4 +176,37 @@ class Backbone:
     def __call__(self, pixels: Tensor) -> Tensor:
         x = (pixels - self._mean).div_(self._std).to(self.dtype)
         x = self._stem(x.contiguous(memory_format=torch.channels_last))
+        return through_blocks(max_pool(x), self._blocks).mean((2, 3), dtype=torch.float32)
+
+
+class FusedBackbone(Backbone):
+    """The same through cuDNN's fused kernels, which not every GPU and build of torch has."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.dtype = dtype
+        self._stem = stem = _CudnnConv(tensors, STEM, device, dtype)
+        # Tensor cores cannot use 3 channels. So each 2 × 2 pixels become 12 channels of 16, and
+        # the 7 × 7 kernel of stride 2 a 4 × 4 kernel of stride 1.
+        weight = functional.pixel_unshuffle(functional.pad(stem.weight, (1, 0, 1, 0)), 2)
+        weight = functional.pad(weight, (0, 0, 0, 0, 0, 4))
+        stem.weight = weight.contiguous(memory_format=torch.channels_last)
+        stem.stride, stem.padding = [1, 1], [0, 0]
+        blocks = [[_CudnnConv(tensors, c, device, dtype) for c in block] for block in bottlenecks()]
+        for _, _, widen, *shortcut in blocks:
+            if shortcut:  # it has no ReLU to be fused with, so its bias goes into the sum
+                widen.bias += shortcut[0].bias
+        self._blocks = [[*block] for block in blocks]
+        mean, std = torch.tensor([INPUT_MEAN, INPUT_STD], device=device)[..., None, None]
+        self._gain, self._shift = 1 / (255 * std), -mean / std
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        count, _, height, width = pixels.shape
+        x = pixels.new_zeros((count, height // 2 + 3, width // 2 + 3, 16), dtype=self.dtype)
+        inside = x[:, 2:-1, 2:-1, :12].unflatten(3, (3, 2, 2))
+        squares = pixels.unfold(2, 2, 2).unfold(3, 2, 2).permute(0, 2, 3, 1, 4, 5)
+        torch.addcmul(self._shift, squares, self._gain, out=inside)
+        x = self._stem(x.permute(0, 3, 1, 2))
         return through_blocks(max_pool(x), self._blocks).mean((2, 3), dtype=torch.float32)
