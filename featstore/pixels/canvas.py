@@ -1,7 +1,11 @@
 """A slide as a virtual image at an exact µm/px, from level 0's corner, white beyond its edge."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from featstore.pixels.resample import Span, area_average
 from featstore.slides.reader import Box, Pixels, white
@@ -11,6 +15,16 @@ PIXEL_RULE = 1
 """Goes up whenever the same slide would give an encoder other pixels."""
 
 _SOURCE_BLOCK = 2048  # the longest side of one read, which bounds the memory
+
+
+class Block(NamedTuple):
+    """The (H, W, 3) pixels of a level under `box`. That and `damage` are in canvas pixels."""
+
+    box: Box
+    source: np.ndarray
+    rows: Span
+    columns: Span
+    damage: list[Box]
 
 
 @dataclass(frozen=True)
@@ -26,26 +40,31 @@ class Canvas:
 
     def read(self, box: Box, level: int | None = None) -> Pixels:
         """A box of canvas pixels. Unless OpenSlide blurs the level, none depends on the box."""
+        result = Pixels(np.empty((*box.shape, 3), np.uint8), [])
+        for block in self.blocks(box, level):
+            rgb = area_average(block.source, block.rows, block.columns)
+            if block.box == box:
+                return Pixels(rgb, block.damage)
+            result.rgb[block.box.within(box)] = rgb
+            result.damage.extend(block.damage)
+        return result
+
+    def blocks(self, box: Box, level: int | None = None) -> Iterator[Block]:
+        """What `read` resamples, decoded one block at a time."""
         level = self.slide.level_for(self.mpp) if level is None else level
         x, y = (self.mpp / mpp for mpp in self.slide.level_mpp(level))
         side = max(1, int(_SOURCE_BLOCK / max(x, y)))
-        if max(box.shape) <= side:
-            return self._read_block(box, level, x, y)
-        result = Pixels(white(box), [])
         for *_, cell in Box(0, 0, *box.shape[::-1]).cells(side, side):
             left, top = box.left + cell.left, box.top + cell.top
             part = Box(left, top, min(left + side, box.right), min(top + side, box.bottom))
-            pixels = self._read_block(part, level, x, y)
-            result.rgb[part.within(box)] = pixels.rgb
-            result.damage.extend(pixels.damage)
-        return result
+            yield self._read_block(part, level, x, y)
 
-    def _read_block(self, box: Box, level: int, x: float, y: float) -> Pixels:
+    def _read_block(self, box: Box, level: int, x: float, y: float) -> Block:
         columns, rows = Span(box.left, box.right, x), Span(box.top, box.bottom, y)
         wanted = Box(columns.first, rows.first, columns.last, rows.last)
         present = wanted & Box(0, 0, *self.slide.reader.sizes[level])
         if present is None:
-            return Pixels(white(box), [])
+            return Block(box, white(wanted), rows, columns, [])
         source, damage = self.slide.reader.read(level, present)
         if present != wanted:
             padded = white(wanted)
@@ -55,4 +74,4 @@ class Canvas:
             Box(int(d.left / x), int(d.top / y), math.ceil(d.right / x), math.ceil(d.bottom / y))
             for d in damage
         ]
-        return Pixels(area_average(source, rows, columns), touched)
+        return Block(box, source, rows, columns, touched)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from featstore.encoders.device import Device
+from featstore.pixels.device_resample import read_on_device
 from featstore.pixels.grid import PATCH_PX, footprint, touching
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.stopwatch import Stopwatch
@@ -21,7 +22,7 @@ from featstore.store.space import scale_mpp
 
 _TILE = 896  # µm
 _BAND = 16  # tiles: a slide is swept in bands this wide, so the tiles held do not grow with it
-_STEP_ROWS = 32
+_CPU_STEP_ROWS = 32
 
 
 class Patches(NamedTuple):
@@ -120,21 +121,35 @@ class PatchCutter:
     def _plan(self, centers: np.ndarray, extent: Box, rough: bool) -> Iterator[_Step]:
         columns, rows = (centers // _TILE).T
         order = np.lexsort((columns, rows, columns // _BAND))
-        breaks = np.flatnonzero(np.diff(centers[order] // _TILE, axis=0).any(axis=1)) + 1
+        # A CPU takes a tile at a time, which stays in its cache. A GPU wants few, large calls.
+        across, most = (_BAND, self._device.batch) if self._device.is_gpu else (1, _CPU_STEP_ROWS)
+        cells = centers[order] // (across * _TILE, _TILE)
+        breaks = np.flatnonzero(np.diff(cells, axis=0).any(axis=1)) + 1
         whole = Box(0, 0, *(-(-side // 4) * 4 for side in extent[2:]))  # whole pixels at 2.5×
         for group in np.split(order, breaks):
-            for start in range(0, len(group), _STEP_ROWS):
-                part = group[start : start + _STEP_ROWS]
-                area = footprint(centers[part], self._reach)
-                limit = (area & whole if rough else None) or whole
-                boxes = filter(None, (cell & limit for *_, cell in area.cells(_TILE, _TILE)))
+            for start in range(0, len(group), most):
+                part = group[start : start + most]
+                boxes = self._tiles_under(centers[part], whole, rough)
                 band = int(columns[part[0]]) // _BAND
                 yield _Step(part, {(band, b.left // _TILE, b.top // _TILE): b for b in boxes})
 
+    def _tiles_under(self, centers: np.ndarray, whole: Box, rough: bool) -> Iterator[Box]:
+        area = footprint(centers, self._reach)
+        limit = (area & whole if rough else None) or whole
+        edges = (centers[:, :1] + (-self._reach // 2, self._reach // 2 - 1)) // _TILE
+        columns = {
+            c for first, last in set(map(tuple, edges.tolist())) for c in range(first, last + 1)
+        }
+        cells = (cell for column, _, cell in area.cells(_TILE, _TILE) if column in columns)
+        return filter(None, (cell & limit for cell in cells))
+
     def _load(self, survey: Survey, box: Box, repaint: Repainter | None) -> _Tile:
         with self._clock("reading"):
-            rgb, damage = survey.canvas.read(box)
-            image = self._device.upload(np.moveaxis(rgb, 2, 0).copy())
+            if self._device.torch.type == "cpu":
+                rgb, damage = survey.canvas.read(box)
+                image = torch.from_numpy(np.moveaxis(rgb, 2, 0).copy())
+            else:
+                image, damage = read_on_device(survey.canvas, box, self._device)
         with self._clock("stain"):
             images = {1: repaint(image) if repaint else image}
             for mpp in (2, 4):
@@ -144,16 +159,20 @@ class PatchCutter:
 
     def _gather(self, tiles: Sequence[_Tile], centers: np.ndarray, mpp: int) -> Tensor:
         area = footprint(centers // mpp, self._side)
-        window = torch.full((3, *area.shape), float(WHITE * mpp**2), device=self._device.torch)
+        sums = torch.uint8 if mpp == 1 else torch.int16
+        window = torch.full((3, *area.shape), WHITE * mpp**2, dtype=sums, device=self._device.torch)
         for tile in tiles:
             box = Box(*(side // mpp for side in tile.box))
             if part := box & area:
                 window[:, *part.within(area)] = tile.images[mpp][:, *part.within(box)]
-        if mpp > 1:
-            window /= mpp**2
-        corners = (centers // mpp - self._side // 2 - area[:2]).tolist()
-        side = self._side
-        patches = torch.stack([window[:, y : y + side, x : x + side] for x, y in corners])
+        corners, side = centers // mpp - self._side // 2 - area[:2], self._side
+        if window.is_cpu:
+            cut = [window[:, y : y + side, x : x + side] for x, y in corners.tolist()]
+            patches = torch.stack(cut).float().div_(mpp**2)
+        else:
+            x, y = self._device.upload(corners).T
+            every = window.unfold(1, side, 1).unfold(2, side, 1).permute(1, 2, 0, 3, 4)
+            patches = every[y, x].contiguous() / mpp**2
         with self._clock("stain"):
             return self._per_patch(patches) if self._per_patch else patches
 

@@ -38,19 +38,19 @@ def area_average(source: np.ndarray, rows: Span, columns: Span) -> np.ndarray:
     if rows.ratio == columns.ratio == 1:
         return source
     result = np.empty((rows.stop - rows.start, (columns.stop - columns.start) * 3), np.uint8)
-    across = _weights(columns, 3)
+    across = area_weights(columns, 3)
     step = max(8, int(_ROWS_AT_ONCE / rows.ratio))
     for start in range(rows.start, rows.stop, step):
         part = Span(start, min(start + step, rows.stop), rows.ratio)
         strip = source[part.first - rows.first : part.last - rows.first]
-        reduced = _weights(part, 1) @ strip.reshape(len(strip), -1).astype(np.float32)
+        reduced = area_weights(part, 1) @ strip.reshape(len(strip), -1).astype(np.float32)
         rounded = (across @ reduced.T + 0.5).astype(np.uint8)
         result[start - rows.start : part.stop - rows.start] = rounded.T
     return result.reshape(len(result), -1, 3)
 
 
 @lru_cache(maxsize=256)
-def _weights(span: Span, channels: int) -> csr_array:
+def area_weights(span: Span, channels: int) -> csr_array:
     """(outputs, sources): the share of each output pixel that each source pixel covers."""
     edges = np.arange(span.start, span.stop + 1) * span.ratio
     low, high = edges[:-1, None], edges[1:, None]

@@ -1,6 +1,7 @@
 """Pixels straight from a TIFF's tiles or strips: faster than OpenSlide, and never blurred."""
 
 import functools
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -61,6 +62,8 @@ class TiffReader:
         self._file.close()
 
     def _bytes(self, offset: int, count: int) -> bytes:
+        if hasattr(os, "pread"):  # readers that queue for a lock also queue for Python's
+            return os.pread(self._file.filehandle.fileno(), count, offset)
         with self._lock:
             self._file.filehandle.seek(offset)
             return self._file.filehandle.read(count)
