@@ -74,7 +74,8 @@ def worker_devices(name: str) -> list[str]:
 def pick_device(name: str = "auto", cores: int | None = None) -> Device:
     """`auto` is the first GPU if there is one, and otherwise the CPU."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        # This counts GPUs that torch cannot use too, so that nobody gets the CPU by surprise.
+        name = "cuda" if torch.cuda.device_count() else "cpu"
     kind, _, index = name.partition(":")
     if name != "cpu" and not (kind == "cuda" and (name == kind or index.isdecimal())):
         raise SettingsError(f"The device must be auto, cpu, cuda or cuda:N, not {name!r}.")
@@ -90,6 +91,7 @@ def pick_device(name: str = "auto", cores: int | None = None) -> Device:
             f"There is no device {name}: torch sees {found} GPU(s). "
             "Check the driver with nvidia-smi, or use --device cpu."
         )
+    _require_working(gpu)
     # float16 is as fast as bfloat16 and eight times as precise, but can overflow.
     both = torch.cuda.get_device_capability(gpu) >= (8, 0)
     fast_types = (torch.float16, torch.bfloat16) if both else (torch.float16,)
@@ -101,3 +103,21 @@ def pick_device(name: str = "auto", cores: int | None = None) -> Device:
         256 if memory > 20e9 else 64,
         fast_types,
     )
+
+
+def _require_working(gpu: torch.device) -> None:
+    """Runs one kernel, which shows whether this build of torch suits the GPU and its driver."""
+    try:
+        torch.ones(1, device=gpu).item()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        way_out = "See what else uses it with nvidia-smi"
+        if any(sign in cause for sign in ("driver", "no kernel image")):
+            way_out = (
+                f"This torch is built for CUDA {torch.version.cuda}. For a driver before 580, or a "
+                "V100 or older GPU, install torch's cu126 build from pytorch.org; for a B200 or "
+                "RTX 50, its cu130 build"
+            )
+        raise FeatstoreError(
+            f"The GPU {gpu} cannot be used: {cause}. {way_out}. Or use --device cpu."
+        ) from error

@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor, distributed
 
-from featstore.encoders.device import Device, pick_device
+from featstore.encoders.device import Device, pick_device, worker_devices
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.store.documents import digest
 
@@ -58,14 +58,14 @@ class ProcessGroup:
 @contextmanager
 def join_processes(device: str) -> Iterator[ProcessGroup]:
     size = int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
-    chosen = pick_device(device)
     if size == 1:
-        yield ProcessGroup(chosen)
+        yield ProcessGroup(pick_device(device))
         return
+    if device.startswith("cuda:"):
+        raise SettingsError("Under torchrun each process takes its own GPU. Drop --device.")
+    on_gpus = worker_devices(device) != [device]
+    chosen = pick_device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if on_gpus else device)
     if chosen.is_gpu:
-        if ":" in device:
-            raise SettingsError("Under torchrun each process takes its own GPU. Drop --device.")
-        chosen = pick_device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}")
         torch.cuda.set_device(chosen.torch)
     ours = not distributed.is_initialized()
     if ours:
