@@ -1,5 +1,6 @@
 """Runs each scale's encoder in the fastest arithmetic that real patches have shown to be safe."""
 
+import timeit
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
@@ -64,6 +65,7 @@ class Embedder:
             scale: [_INT8, _FLOAT32] if encoder.int8_ranges else [*fast, _FLOAT32]
             for scale, encoder in encoders.items()
         }
+        self._paces: dict[tuple[str, _Arithmetic], float] = {}
         self._checked = 0
         self._pool = thread_pool(device.streams, "encode")
 
@@ -99,7 +101,7 @@ class Embedder:
         return max(0, CHECKED_PATCHES - self._checked) if doubtful else 0
 
     def check(self, patches: Mapping[str, Tensor]) -> None:
-        """Give up, for each scale, the types that stray from float32 on these real patches."""
+        """Give up, for each scale, what strays from float32 on these real patches, or is slow."""
         self._checked += min(map(len, patches.values()))
         doubtful = {scale: part for scale, part in patches.items() if len(self._types[scale]) > 1}
         for scale, expected in self.exactly(doubtful).items():
@@ -109,7 +111,7 @@ class Embedder:
                 if types[0] == _INT8:  # a feature space, which nothing can stand in for
                     _require_int8(cosine, self._encoders[scale])
                     break
-                if cosine >= MIN_COSINE:
+                if cosine >= MIN_COSINE and not self._loses(scale, patches[scale]):
                     if cosine < _CLEAR_PASS:
                         self._checked = 0
                     break
@@ -127,6 +129,22 @@ class Embedder:
             if how.fused and not is_out_of_memory(error):
                 return 0  # cuDNN has no such kernel for this GPU
             raise
+
+    def _loses(self, scale: str, patches: Tensor) -> bool:
+        """Whether the scale's present arithmetic is fused, and slower than without fusion."""
+        how = self._types[scale][0]
+        return how.fused and (
+            self._pace(scale, how, patches) > self._pace(scale, _Arithmetic(how.dtype), patches)
+        )
+
+    def _pace(self, scale: str, how: _Arithmetic, patches: Tensor) -> float:
+        """Seconds a patch in a full batch, at best: the first call plans its convolutions."""
+        if (key := self._key(scale, how)) not in self._paces:
+            batch = patches[:1].expand(self.batch, -1, -1, -1)
+            run = partial(self._run, self._backbone(scale, how), batch)
+            self._paces[key] = min(self._pool.submit(timeit.repeat, run, number=1).result())
+            self._paces[key] /= len(batch)
+        return self._paces[key]
 
     def _key(self, scale: str, how: _Arithmetic) -> tuple[str, _Arithmetic]:
         """Scales with one key share a network."""

@@ -1,6 +1,8 @@
 """`area_average` on a GPU, which leaves the host only the decoding."""
 
-from functools import lru_cache
+import time
+import timeit
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import torch
@@ -9,8 +11,31 @@ from torch.nn.functional import embedding_bag
 
 from featstore.encoders.device import Device
 from featstore.pixels.canvas import Canvas
-from featstore.pixels.resample import Span, area_weights
+from featstore.pixels.resample import Span, area_average, area_weights
 from featstore.slides.reader import Box
+
+
+@cache
+def resamples_well(device: Device) -> bool:
+    """Whether this is a GPU that gives the host's pixels, and takes less of the host's time."""
+    if not device.is_gpu:
+        return False
+    span = Span(0, 896, 1.99)
+    noise = np.random.default_rng(0).integers(256, size=(span.last, span.last, 3), dtype=np.uint8)
+    on_host = partial(area_average, noise, span, span)
+
+    def on_device() -> Tensor:
+        return _area_average(device.upload(noise), span, span, device)
+
+    try:
+        error = np.abs(on_device().permute(1, 2, 0).floor().cpu().numpy() - on_host())
+        host, gpu = (
+            min(timeit.repeat(way, timer=time.thread_time, repeat=3, number=1))
+            for way in (on_host, on_device)
+        )
+    except RuntimeError:
+        return False
+    return bool(error.max() <= 1 and error.mean() < 0.01 and gpu <= host)
 
 
 def read_on_device(canvas: Canvas, box: Box, device: Device) -> tuple[Tensor, list[Box]]:

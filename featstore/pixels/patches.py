@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from featstore.encoders.device import Device
-from featstore.pixels.device_resample import read_on_device
+from featstore.pixels.device_resample import read_on_device, resamples_well
 from featstore.pixels.grid import PATCH_PX, footprint, touching
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.stopwatch import Stopwatch
@@ -72,6 +72,7 @@ class PatchCutter:
         self._reach = side_px * max(self._mpps.values())
         self._target = stain.target
         self._device = device
+        self._device_resamples = resamples_well(device)
         self._readers = readers
         per_patch = stain.method == "staintools"
         self._per_patch = StainToolsNormaliser(stain.target) if per_patch and stain.target else None
@@ -145,11 +146,11 @@ class PatchCutter:
 
     def _load(self, survey: Survey, box: Box, repaint: Repainter | None) -> _Tile:
         with self._clock("reading"):
-            if self._device.torch.type == "cpu":
-                rgb, damage = survey.canvas.read(box)
-                image = torch.from_numpy(np.moveaxis(rgb, 2, 0).copy())
-            else:
+            if self._device_resamples:
                 image, damage = read_on_device(survey.canvas, box, self._device)
+            else:
+                rgb, damage = survey.canvas.read(box)
+                image = self._device.upload(np.moveaxis(rgb, 2, 0).copy())
         with self._clock("stain"):
             images = {1: repaint(image) if repaint else image}
             for mpp in (2, 4):

@@ -13,6 +13,7 @@ from featstore.encoders.embedder import Embedder
 from featstore.encoders.resnet import FusedBackbone
 from featstore.encoders.weights import load_encoders
 from featstore.errors import FeatstoreError
+from featstore.pixels import device_resample
 from featstore.pixels.canvas import Canvas
 from featstore.pixels.device_resample import read_on_device
 from featstore.pixels.patches import PatchCutter
@@ -56,6 +57,21 @@ def test_resampling_on_the_device_gives_the_hosts_pixels(tmp_path, device, mpp):
         image, _ = read_on_device(Canvas(slide), box, pick_device(device))
     errors = np.abs(image.permute(1, 2, 0).cpu().numpy().astype(int) - expected)
     assert errors.max() <= 1 and errors.mean() < 1e-3
+
+
+@pytest.mark.parametrize("trouble", [None, "strays", "fails", "loses"])
+def test_a_gpu_resamples_unless_it_strays_fails_or_loses(monkeypatch, trouble):
+    right = device_resample._area_average
+    ways = {"strays": lambda *a: right(*a) + 1, "fails": Mock(side_effect=RuntimeError)}
+    monkeypatch.setattr(device_resample, "_area_average", ways.get(trouble, right))
+    monkeypatch.setattr("timeit.repeat", Mock(side_effect=[[1], [2 if trouble == "loses" else 0]]))
+    card = Mock(is_gpu=True, upload=torch.from_numpy)
+    assert device_resample.resamples_well(card) == (trouble is None)
+
+
+@needs_gpu
+def test_a_real_gpu_resamples():
+    assert device_resample.resamples_well(pick_device("cuda"))
 
 
 @needs_gpu
