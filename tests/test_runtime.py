@@ -14,12 +14,17 @@ import torch
 from threadpoolctl import threadpool_info
 
 import featstore
+import featstore_heads
 from featstore import resources
 from featstore.extract import extract, preview
 from featstore.pretrain import pretrain
 from featstore.runtime import overridden, torch_defaults
 from featstore_cli.commands import main
+from featstore_heads.trainers.attention import Attention
+from featstore_heads.trainers.mlp import Mlp
+from featstore_heads.trainers.paper import PaperMlp
 from tests import synthetic
+from tests.heads import cohorts
 from tests.pretrain.runs import QUICK
 
 backends = torch.backends
@@ -114,6 +119,20 @@ def test_pretrain_ignores_the_callers_settings(slide, tmp_path):
         for name in ("plain", "odd")
     )
     np.testing.assert_allclose(odd, plain, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "head", [Mlp(2, width=16), PaperMlp(2, width=16), Attention(1, width=16)], ids=repr
+)
+def test_train_and_score_ignore_the_callers_settings(head, tmp_path):
+    made = cohorts.make(tmp_path, [0, 1] * 3, scales=["10x"])
+    plain = made.train(tmp_path / "plain", head=head, folds=3).predictions
+    with notebook():
+        odd = made.train(tmp_path / "odd", head=head, folds=3).predictions
+        scored = featstore_heads.score(tmp_path / "odd", made.path, out=tmp_path / "s.csv").rows
+    for found in (odd, scored):
+        expected = cohorts.column(plain, "probability")
+        assert cohorts.column(found, "probability") == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_precision_that_was_inherited_still_is():

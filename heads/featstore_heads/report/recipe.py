@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, is_dataclass
+from statistics import median
 
 from featstore.store.regions import ANY, TISSUE
 from featstore_heads.data.study import Study, Subject
@@ -12,15 +13,15 @@ from featstore_heads.trainers.interface import Curve, Head
 _HEADS = {
     "linear": "A ridge discriminant on standardised features, with classes, patients and slides "
     "weighted equally. The validation fold picks the ridge strength and the scale of the logits.",
-    "mlp": "A three-layer MLP on standardised features. It starts as the linear head, and is "
-    "trained with AdamW on batches of 256 rows in which classes, patients and slides are equally "
-    "likely. The validation fold's patch AUC picks the stopping point.",
+    "mlp": "A three-layer MLP on standardised features. It starts from the linear head's solution, "
+    "and all its layers are trained with AdamW on batches of 256 rows in which classes, patients "
+    "and slides are equally likely. The validation fold's patch AUC picks the epoch.",
     "paper": "The published three-layer MLP, trained with SGD (batch 256, momentum 0.9, learning "
     "rate 0.001, 20 warm-up steps, cosine annealing) on every row, without class weights. The "
     "validation fold's patch AUC picks the epoch.",
-    "attention": "Gated attention pooling on standardised features, trained with AdamW on slides "
-    "in which classes and patients are equally likely. The validation fold's slide AUC picks the "
-    "stopping point, or the linear head with mean pooling.",
+    "attention": "Gated attention pooling on standardised features. Its classifier starts from the "
+    "linear head's solution, and all its layers are trained with AdamW on slides in which classes "
+    "and patients are equally likely. The validation fold's slide AUC picks the epoch.",
 }
 _STAINS = {
     "vahadane": "Vahadane, fitted once per slide",
@@ -46,7 +47,7 @@ def recipe(
 ) -> dict[str, str]:
     space, ask = manifest.space, manifest.settings
     lines = {
-        f"Features at {name.replace('x', '×')}": f"{scale.dim:,} numbers from "
+        f"Features at {name.replace('x', '×')}": f"{scale.dim:,} dimensions from "
         f"{scale.describe_encoder()}, on patches of {scale.patch_px} px at {scale.mpp:g} µm/px"
         for name, scale in ((name, space.scales[name]) for name in manifest.scales)
     }
@@ -61,11 +62,11 @@ def recipe(
     if is_dataclass(head) and fields(head) and type(head).__module__.startswith("featstore_heads"):
         values = (f"{f.name.replace('_', ' ')} {getattr(head, f.name)}" for f in fields(head))
         lines["Head settings"] = ", ".join(values)
-    if curves and manifest.head in ("mlp", "attention") and not ask.preset:
-        kept = sum(curve is not None and curve.chosen == 0 for curve in curves)
+    kept = sorted(int(curve.x[curve.chosen]) for curve in curves if curve)
+    if kept and manifest.head in ("mlp", "attention") and not ask.preset:
         lines["Stopping points"] = (
-            f"In {kept} of {len(curves)} fits no training step clearly beat the linear head on "
-            "validation, so the network computes that head."
+            f"The weights were kept after a median of {median(kept):g} training steps "
+            f"({kept[0]} to {kept[-1]}) in {len(kept)} fits."
         )
     pooling = "attention-pooled" if manifest.head == "attention" else "the mean over its locations"
     lines["Ensemble"] = (

@@ -8,36 +8,50 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from featstore.runtime import torch_defaults
 from featstore_heads.data.bags import Bags
 from featstore_heads.trainers import networks
 from featstore_heads.trainers.interface import Fit, Job, Prediction, Predictor, Tensors
-from featstore_heads.trainers.networks import Selection, Weights, layer, standardised
+from featstore_heads.trainers.linear import Linear
+from featstore_heads.trainers.networks import Dense, EarlyStopping, Network
 
 _BAGS_PER_STEP = 8
 _VALIDATION_ROWS = 32_768
 
 
-def row_outputs(weights: Weights, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's (N, K) class logits and (N,) attention logit.
+class AttentionNetwork(Network):
+    def __init__(self, dim: int, width: int, classes: int) -> None:
+        super().__init__(dim, width, classes)
+        self.hidden = Dense(dim, width)
+        self.gates = Dense(width, 2 * width)
+        self.attention = Dense(width, 1)
+        self.output = Dense(width, classes)
 
-    The classifier is linear, so pooling these logits equals classifying the pooled vector.
-    """
-    hidden = layer(weights, "hidden", rows).relu_()
-    value, gate = layer(weights, "gates", hidden).chunk(2, dim=1)
-    attention = layer(weights, "attention", (value.tanh() * gate.sigmoid()).float())
-    return layer(weights, "output", hidden.float()), attention[:, 0]
+    def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's (N, K) class logits and (N,) attention logit.
 
+        The classifier is linear, so pooling these logits equals classifying the pooled vector.
+        """
+        hidden = self.hidden(rows).relu_()
+        value, gate = self.gates(hidden).chunk(2, dim=1)
+        attention = self.attention((value.tanh() * gate.sigmoid()).float())
+        return self.output(hidden.float()), attention[:, 0]
 
-def bag_logits(weights: Weights, pieces: Sequence[Tensor], sizes: list[int]) -> Tensor:
-    """(B, K) logits of bags whose rows follow each other through `pieces`."""
-    outputs = zip(*(row_outputs(weights, piece) for piece in pieces), strict=True)
-    logits, attention = (torch.cat(output).split(sizes) for output in outputs)
-    return torch.stack([a.softmax(dim=0) @ z for z, a in zip(logits, attention, strict=True)])
+    def bag_logits(self, pieces: Sequence[Tensor], sizes: list[int]) -> Tensor:
+        """(B, K) logits of bags whose rows follow each other through `pieces`."""
+        outputs = zip(*map(self, pieces), strict=True)
+        logits, attention = (torch.cat(output).split(sizes) for output in outputs)
+        return torch.stack([a.softmax(dim=0) @ z for z, a in zip(logits, attention, strict=True)])
+
+    @torch_defaults()
+    def predict(self, rows: np.ndarray) -> Prediction:
+        logits, attention = self(self.standardised(rows))
+        return Prediction(logits.softmax(dim=1).numpy(), attention.numpy())
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Trains on balanced slides, `bag_rows` fresh rows of each, and has to beat the linear head.
+    """Starts from the linear head's solution, and trains on balanced slides, `bag_rows` of each.
 
     Predictions pool all of a slide's rows. An epoch is `epoch_steps` batches of eight slides.
     """
@@ -51,55 +65,40 @@ class Attention:
 
     name = "attention"
 
+    @networks.training()
     def fit(self, train: Bags, validation: Bags, job: Job) -> Fit:
-        sizes = {
-            "hidden": (train.dim, self.width),
-            "gates": (self.width, 2 * self.width),
-            "attention": (self.width, 1),
-            "output": (self.width, train.classes),
-        }
-        weights = networks.new_layers(sizes, job.seed)
-        mean_pooling = {name: torch.zeros_like(values) for name, values in weights.items()}
-        networks.start_as_linear(mean_pooling, ["hidden"], train, validation, job)
-        # Not a start to train from: where it errs on rare rows, attention learns to avoid them.
-        weights = {name: values.requires_grad_() for name, values in weights.items()}
-        weights |= {name: mean_pooling[name] for name in ("center", "deviation")}
-
+        network = AttentionNetwork(train.dim, self.width, train.classes).randomise(job.seed)
+        network.standardise_for(train)
+        network.start_as_linear(Linear().fit(train, validation, job).tensors)
         numbers = validation.spread(_VALIDATION_ROWS)
         rows, starts = validation.take(numbers), range(0, len(numbers), 2048)
-        pieces = [standardised(rows[start : start + 2048], weights) for start in starts]
+        pieces = [network.standardised(rows[start : start + 2048]) for start in starts]
         counts = np.bincount(validation.owners(numbers)).tolist()
-        selection = Selection(
+        stopping = EarlyStopping(
+            network,
             validation.labels,
-            lambda w: bag_logits(w, pieces, counts),
+            lambda: network.bag_logits(pieces, counts),
             networks.standard_error(validation),
         )
         networks.descend(
-            weights,
-            self._losses(weights, train, np.random.default_rng(job.seed)),
-            selection,
-            fallback=mean_pooling,
+            self._losses(network, train, np.random.default_rng(job.seed)),
+            stopping,
             rate=self.rate,
-            most_steps=self.epochs * self.epoch_steps,
-            check_every=self.epoch_steps,
+            epochs=self.epochs,
+            epoch_steps=self.epoch_steps,
             patience=self.patience,
         )
-        curve = selection.curve("Training step", "Validation slide AUC")
-        return Fit(networks.to_tensors(selection.best), curve)
+        return Fit(stopping.tensors(), stopping.curve("Training step", "Validation slide AUC"))
 
-    def _losses(self, weights: Weights, train: Bags, rng: np.random.Generator) -> Iterator[Tensor]:
+    def _losses(
+        self, network: AttentionNetwork, train: Bags, rng: np.random.Generator
+    ) -> Iterator[Tensor]:
         while True:
             chosen = rng.choice(len(train), _BAGS_PER_STEP, p=train.weights)
             numbers = [train.draw_from(bag, self.bag_rows, rng) for bag in chosen]
-            rows = standardised(train.take(np.concatenate(numbers)), weights)
-            logits = bag_logits(weights, [rows], [len(bag) for bag in numbers])
+            rows = network.standardised(train.take(np.concatenate(numbers)))
+            logits = network.bag_logits([rows], [len(bag) for bag in numbers])
             yield cross_entropy(logits, torch.from_numpy(train.labels[chosen]))
 
     def load(self, tensors: Tensors) -> Predictor:
-        weights = networks.from_tensors(tensors)
-
-        def predictor(rows: np.ndarray) -> Prediction:
-            logits, attention = row_outputs(weights, standardised(rows, weights))
-            return Prediction(logits.softmax(dim=1).numpy(), attention.numpy())
-
-        return predictor
+        return AttentionNetwork.restored(tensors).predict

@@ -7,47 +7,45 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from featstore.runtime import torch_defaults
 from featstore_heads.data.bags import Bags
 from featstore_heads.trainers import networks
 from featstore_heads.trainers.interface import Fit, Job, Prediction, Predictor, Tensors
-from featstore_heads.trainers.networks import Selection, Weights, layer, standardised
+from featstore_heads.trainers.linear import Linear
+from featstore_heads.trainers.networks import Dense, EarlyStopping, Network
 
 BATCH = 256
 _VALIDATION_ROWS = 4096
-_MARGIN = 0.5  # patches tell more than slides do
+_MARGIN = 0.5  # in standard errors of the slide AUC; the patch AUC is less noisy
 
 
-def new_network(dim: int, width: int, classes: int, seed: int) -> dict[str, Tensor]:
-    """Three layers, and an input scaling that changes nothing."""
-    sizes = {"hidden1": (dim, width), "hidden2": (width, width), "output": (width, classes)}
-    scaling = {"center": torch.zeros(dim), "deviation": torch.ones(dim)}
-    return networks.new_layers(sizes, seed) | scaling
+class MlpNetwork(Network):
+    def __init__(self, dim: int, width: int, classes: int) -> None:
+        super().__init__(dim, width, classes)
+        self.hidden1 = Dense(dim, width)
+        self.hidden2 = Dense(width, width)
+        self.output = Dense(width, classes)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        hidden = self.hidden2(self.hidden1(rows).relu_()).relu_()
+        return self.output(hidden.float())  # bfloat16 logits would tie
+
+    @torch_defaults()
+    def predict(self, rows: np.ndarray) -> Prediction:
+        return Prediction(self(self.standardised(rows)).softmax(dim=1).numpy())
 
 
-def logits(weights: Weights, rows: Tensor) -> Tensor:
-    hidden = layer(weights, "hidden1", rows).relu_()
-    hidden = layer(weights, "hidden2", hidden).relu_()
-    return layer(weights, "output", hidden.float())  # bfloat16 logits would tie
-
-
-def patch_selection(validation: Bags, scaling: Weights, margin: float) -> Selection:
-    """Judges weights by the patch AUC of a fixed sample of the validation fold."""
+def stopping_by_patch_auc(network: MlpNetwork, validation: Bags, margin: float) -> EarlyStopping:
+    """Judges the network on a fixed sample of the validation fold's rows."""
     numbers = validation.spread(_VALIDATION_ROWS)
-    pieces = standardised(validation.take(numbers), scaling).split(1024)
+    pieces = network.standardised(validation.take(numbers)).split(1024)
     labels = validation.labels[validation.owners(numbers)]
-    return Selection(
-        labels, lambda weights: torch.cat([logits(weights, p) for p in pieces]), margin
-    )
-
-
-def load_network(tensors: Tensors) -> Predictor:
-    weights = networks.from_tensors(tensors)
-    return lambda rows: Prediction(logits(weights, standardised(rows, weights)).softmax(1).numpy())
+    return EarlyStopping(network, labels, lambda: torch.cat([network(p) for p in pieces]), margin)
 
 
 @dataclass(frozen=True)
 class Mlp:
-    """Starts as the linear head, then learns what is left with AdamW on balanced batches.
+    """Starts from the linear head's solution, and trains with AdamW on balanced batches.
 
     An epoch here is at most `epoch_steps` batches, whatever the size of the store.
     """
@@ -60,30 +58,28 @@ class Mlp:
 
     name = "mlp"
 
+    @networks.training()
     def fit(self, train: Bags, validation: Bags, job: Job) -> Fit:
-        weights = new_network(train.dim, self.width, train.classes, job.seed)
-        networks.start_as_linear(weights, ["hidden1", "hidden2"], train, validation, job)
+        network = MlpNetwork(train.dim, self.width, train.classes).randomise(job.seed)
+        network.standardise_for(train)
+        network.start_as_linear(Linear().fit(train, validation, job).tensors)
         steps = int(np.clip(train.sizes.sum() // BATCH, 2, self.epoch_steps))
         numbers = train.draw(self.epochs * steps * BATCH, np.random.default_rng(job.seed))
         losses = (
-            cross_entropy(logits(weights, standardised(rows, weights)), torch.from_numpy(labels))
+            cross_entropy(network(network.standardised(rows)), torch.from_numpy(labels))
             for rows, labels in train.batches(numbers, BATCH)
         )
-        selection = patch_selection(
-            validation, weights, _MARGIN * networks.standard_error(validation)
-        )
+        margin = _MARGIN * networks.standard_error(validation)
+        stopping = stopping_by_patch_auc(network, validation, margin)
         networks.descend(
-            weights,
             losses,
-            selection,
-            fallback=weights,
+            stopping,
             rate=self.rate,
-            most_steps=self.epochs * steps,
-            check_every=steps,
+            epochs=self.epochs,
+            epoch_steps=steps,
             patience=self.patience,
         )
-        curve = selection.curve("Training step", "Validation patch AUC")
-        return Fit(networks.to_tensors(selection.best), curve)
+        return Fit(stopping.tensors(), stopping.curve("Training step", "Validation patch AUC"))
 
     def load(self, tensors: Tensors) -> Predictor:
-        return load_network(tensors)
+        return MlpNetwork.restored(tensors).predict

@@ -11,7 +11,7 @@ from featstore.errors import FeatstoreError
 from featstore_heads.data.bags import Bags
 from featstore_heads.trainers import networks
 from featstore_heads.trainers.interface import Fit, Job, Predictor, Tensors
-from featstore_heads.trainers.mlp import BATCH, load_network, new_network, patch_selection
+from featstore_heads.trainers.mlp import BATCH, MlpNetwork, stopping_by_patch_auc
 
 RATE = 0.001
 MOMENTUM = 0.9
@@ -30,6 +30,7 @@ def learning_rate(step: int, steps: int) -> float:
 class MomentumSgd:
     """The step of `torch.optim.SGD` on the cross-entropy, without autograd's copies.
 
+    It is written by hand because this preset has a speed target: see docs/head-speed.md.
     The weights stay float32. Each gradient is added to its momentum inside the matrix product,
     which for the hidden layers runs in `dtype`. Every large result has a buffer of its own, since
     memory that is taken afresh in each step costs a page fault per 4 kB.
@@ -98,10 +99,11 @@ class PaperMlp:
 
     name = "mlp"
 
+    @networks.training()
     def fit(self, train: Bags, validation: Bags, job: Job) -> Fit:
-        weights = new_network(train.dim, self.width, train.classes, job.seed)
-        optimiser = MomentumSgd(weights, networks.fast_dtype())
-        selection = patch_selection(validation, weights, margin=0)
+        network = MlpNetwork(train.dim, self.width, train.classes).randomise(job.seed)
+        optimiser = MomentumSgd(network.state_dict(), networks.fast_dtype())
+        stopping = stopping_by_patch_auc(network, validation, margin=0)
         rng, count = np.random.default_rng(job.seed), int(train.sizes.sum())
         step, steps = 0, self.epochs * math.ceil(count / BATCH)
         for epoch in range(1, self.epochs + 1):
@@ -111,14 +113,13 @@ class PaperMlp:
                 total += len(rows) * optimiser.step(*batch, learning_rate(step, steps))
                 step += 1
                 job.progress(step / steps)
-            selection.check(epoch, total / count, weights)
-            if not selection.best:
+            stopping.check(epoch, total / count)
+            if not stopping.best:
                 raise FeatstoreError(
                     "The paper's recipe diverged: it does not scale its input, and these features "
                     "are too large for its learning rate. Leave out --preset paper."
                 )
-        curve = selection.curve("Epoch", "Validation patch AUC")
-        return Fit(networks.to_tensors(selection.best), curve)
+        return Fit(stopping.tensors(), stopping.curve("Epoch", "Validation patch AUC"))
 
     def load(self, tensors: Tensors) -> Predictor:
-        return load_network(tensors)
+        return MlpNetwork.restored(tensors).predict

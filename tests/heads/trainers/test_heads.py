@@ -16,7 +16,7 @@ from featstore_heads import Fit, ModelError, Prediction
 from featstore_heads.trainers import networks
 from featstore_heads.trainers.attention import Attention
 from featstore_heads.trainers.linear import RIDGES, ridge_path
-from featstore_heads.trainers.mlp import Mlp, new_network
+from featstore_heads.trainers.mlp import Mlp, MlpNetwork
 from featstore_heads.trainers.paper import MomentumSgd, PaperMlp, learning_rate
 from tests.heads import cohorts
 from tests.heads.cohorts import DIM, column
@@ -142,7 +142,7 @@ def test_the_ridge_path_is_the_direct_solution():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
 def test_the_papers_step_is_torchs_sgd(dtype, tolerance):
-    start = new_network(DIM, 200, 3, seed=0)
+    start = MlpNetwork(DIM, 200, 3).randomise(0).state_dict()
     ours = {name: values.clone() for name, values in start.items()}
     theirs = {name: v.clone().requires_grad_() for name, v in start.items() if "." in name}
     fast, plain = MomentumSgd(ours, dtype), torch.optim.SGD(theirs.values(), 0.01, momentum=0.9)
