@@ -14,12 +14,12 @@ from benchmarks.extraction import standard_slides
 from featstore.encoders.device import pick_device
 from featstore.encoders.threads import tuned_process
 from featstore.extract.benchmarking import feeding_rate
-from featstore.extract.recipe import choose_recipe
+from featstore.extract.pipeline import choose_pipeline
 from featstore.slides.discovery import find_slides
 
 
 def main(work: Path) -> None:
-    sources, recipe = find_slides(standard_slides(work)), choose_recipe()
+    sources, pipeline = find_slides(standard_slides(work)), choose_pipeline()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     cpu = pick_device("cpu")
     # The meta device computes nothing, which leaves the part that the host does for a GPU.
@@ -30,7 +30,7 @@ def main(work: Path) -> None:
     with tuned_process():
         for label, device in devices.items():
             for source in sources:
-                rates = sorted(feeding_rate([source], recipe, device) / 3 for _ in range(3))
+                rates = sorted(feeding_rate([source], pipeline, device) / 3 for _ in range(3))
                 print(f"{source.id}, {label}: {rates[1]:.0f} locations/s")
 
 

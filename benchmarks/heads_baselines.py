@@ -20,7 +20,7 @@ import featstore
 def load(store, scale, slides):
     """All rows as float32, with each row's slide, label and fold."""
     sizes = [len(store[row["slide"]]) for row in slides]
-    rows = np.empty((sum(sizes), store.space.scales[scale].dim), np.float32)
+    rows = np.empty((sum(sizes), store.space.sets[scale].dim), np.float32)
     for row, end, size in zip(slides, np.cumsum(sizes), sizes, strict=True):
         rows[end - size : end] = store[row["slide"]].features(scale, np.float16)
     columns = ([int(row[name]) for row in slides] for name in ("label", "fold"))

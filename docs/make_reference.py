@@ -18,12 +18,21 @@ FUNCTIONS = {
     "featstore_heads": ["train", "score"],
     "featstore.pretrain": ["pretrain"],
     "featstore.exchange": ["pack", "merge", "export", "import_features"],
+    "featstore.edit": ["remove", "rename"],
     "featstore_cli.workflows.compare": ["compare"],
     "featstore_cli.workflows.demo": ["demo"],
 }
 MEMBERS = {
-    "Store": ["slide_ids", "scales", "probe", "records", "failures", "add_slide"],
-    "StoredSlide": ["centers", "features", "mask", "thumbnail", "outlines"],
+    "Store": ["slide_ids", "feature_sets", "scales", "probe", "records", "failures", "add_slide"],
+    "StoredSlide": [
+        "feature_sets",
+        "centers",
+        "centers_of",
+        "features",
+        "mask",
+        "thumbnail",
+        "outlines",
+    ],
 }
 
 INTRODUCTION = """\

@@ -25,11 +25,15 @@ class FeatureSpaceError(StoreError):
     """Two sets of features were not computed the same way."""
 
 
+class WithdrawnError(StoreError):
+    """A slide or its patient was removed from the store, and is not taken back unasked."""
+
+
 class ModelError(FeatstoreError):
     """A model cannot be read, or written where it was asked for."""
 
 
 class UnknownNameError(StoreError, KeyError):
-    """The store has no such slide or scale."""
+    """The store has no such slide or feature set."""
 
     __str__ = Exception.__str__  # KeyError would put the message in quotes

@@ -7,6 +7,14 @@ from collections.abc import Iterable
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")  # they come with pasted text
 _CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
+Names = str | Iterable[str]
+
+
+def listed(names: Names) -> list[str]:
+    """From a list, or from text with commas."""
+    parts = (part.strip() for part in names.split(",")) if isinstance(names, str) else names
+    return list(dict.fromkeys(filter(None, parts)))
+
 
 def normalise(text: str) -> str:
     """Text without what people do not mean: letter case, extra spaces, how letters are encoded."""

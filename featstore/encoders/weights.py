@@ -17,7 +17,7 @@ from featstore.encoders.resnet import INPUT_MEAN, INPUT_STD, tensor_shapes
 from featstore.errors import FeatstoreError
 from featstore.store import documents
 from featstore.store.records import Pretraining
-from featstore.store.space import scale_name
+from featstore.units import scale_name
 
 DEFAULT_ENCODER = "timm/resnet50.tv_in1k"
 
@@ -80,6 +80,15 @@ def is_hub_name(name: EncoderName) -> bool:
     """Whether it reads as `owner/model`, and as no file's name."""
     shaped = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
     return bool(shaped) and not str(name).endswith(_SUFFIXES)
+
+
+def short_name(choice: EncoderChoice) -> str:
+    """For a feature set: the last part of a hub name or a path, without a file's extension."""
+    name = (
+        Path(next(iter(choice.values())) if isinstance(choice, Mapping) else choice).resolve().name
+    )
+    stem = re.sub(f"({'|'.join(map(re.escape, _SUFFIXES))})$", "", name)
+    return re.sub(r"[^A-Za-z0-9._-]+", "_", stem).strip("._-")[:64] or "encoder"
 
 
 def _locate(name: EncoderName, scale: str) -> tuple[Path, str]:

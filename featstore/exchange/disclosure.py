@@ -6,7 +6,6 @@ from featstore.exchange.selection import Facts
 from featstore.store import FeatureSpace, SlideRecord, Store
 from featstore.store.layout import LABELS, encoder_file
 from featstore.store.models import SKETCHES, ModelFiles
-from featstore.store.space import ordered_scales
 from featstore.text import some
 
 
@@ -25,7 +24,7 @@ def of_store(
     origins = sorted({record.origin for record in records if record.origin})
     having = {name for record in records for name in record.arrays}
     lines = [
-        f"Features at {', '.join(ordered_scales(space.scales))} and positions of "
+        f"Features at {', '.join(space.names)} and positions of "
         f"{sum(record.rows for record in records):,} locations. Whoever has a slide, or its "
         "features, can recognise it by them",
         f"{len(records):,} slide {kind}: {some((record.id for record in records), 3)}",
@@ -60,12 +59,12 @@ def of_model(model: ModelFiles, files: Collection[str]) -> list[str]:
 
 def store_notes(
     store: Store,
-    scales: Sequence[str],
+    sets: Sequence[str],
     sent: Mapping[str, SlideRecord],
     facts: Facts,
     added: Collection[str],
 ) -> list[str]:
-    notes = weights_notes(store.space.at(scales), added)
+    notes = weights_notes(store.space.at(sets), added)
     if unknown := sorted(s for s, r in sent.items() if s != r.id and not r.patient):
         notes.append(
             f"No patient is known for {len(unknown):,} slide(s) ({some(unknown, 3)}), so the "
@@ -82,16 +81,16 @@ def store_notes(
 
 def weights_notes(space: FeatureSpace, files: Collection[str]) -> list[str]:
     needed = {
-        scale.describe_encoder()
-        for name, scale in space.scales.items()
-        if scale.weights and "/" not in scale.encoder and encoder_file(name) not in files
+        recipe.describe_encoder()
+        for name, recipe in space.sets.items()
+        if recipe.weights and "/" not in recipe.encoder and encoder_file(name) not in files
     }
     advice = "To add slides, the receiver also needs {}. --encoder packs the weights too."
     return [advice.format(some(sorted(needed)))] if needed else []
 
 
 def _recipe(space: FeatureSpace, files: Collection[str]) -> list[str]:
-    names = some(sorted({scale.encoder for scale in space.scales.values()}))
-    shipped = [scale for scale in ordered_scales(space.scales) if encoder_file(scale) in files]
+    names = some(sorted({recipe.encoder for recipe in space.sets.values()}))
+    shipped = [name for name in space.names if encoder_file(name) in files]
     weights = [f"The encoder's weights at {', '.join(shipped)}"] if shipped else []
     return [f"The recipe, with the encoder's name: {names}", *weights]

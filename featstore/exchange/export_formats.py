@@ -15,7 +15,7 @@ import numpy as np
 from featstore.storage.outputs import OutputKind
 from featstore.store import StoredSlide
 from featstore.store.layout import slide_key
-from featstore.store.space import ScaleSpace
+from featstore.store.space import Recipe
 
 if TYPE_CHECKING:
     import h5py
@@ -36,7 +36,7 @@ class Tiles:
     """A slide's rows at one scale: (N, D) float16 features, and (N, 2) level-0 centres."""
 
     slide: StoredSlide
-    scale: ScaleSpace
+    scale: Recipe
     features: np.ndarray
     centers: np.ndarray
 
@@ -58,7 +58,7 @@ class Tiles:
 class ExportFormat:
     """`write` takes the tiles and a stream for each of the slide's `paths`."""
 
-    paths: Callable[[str, StoredSlide, ScaleSpace], list[str]]
+    paths: Callable[[str, StoredSlide, Recipe], list[str]]
     write: Callable[..., None]
     needs_square_pixels: bool = False
 
@@ -96,12 +96,12 @@ def _write_clam(tiles: Tiles, h5_stream: io.BytesIO, pt_stream: io.BytesIO) -> N
     torch.save(features, pt_stream)
 
 
-def _overlap_px(slide: StoredSlide, scale: ScaleSpace) -> int:
-    sampling = slide.record.sampling
+def _overlap_px(slide: StoredSlide, scale: Recipe) -> int:
+    sampling = slide.sampling
     return max(0, round(scale.patch_px - sampling.stride_um / scale.mpp)) if sampling else 0
 
 
-def _trident_paths(stem: str, slide: StoredSlide, scale: ScaleSpace) -> list[str]:
+def _trident_paths(stem: str, slide: StoredSlide, scale: Recipe) -> list[str]:
     grid = f"{10 / scale.mpp:g}x_{scale.patch_px}px_{_overlap_px(slide, scale)}px_overlap"
     encoder = re.sub(r"[^\w.-]", "_", scale.encoder.rpartition("/")[2])[:100]
     return [f"{grid}/features_{encoder}/{stem}.h5"]

@@ -1,4 +1,4 @@
-"""`export`: one scale of a store in the files that another tool reads."""
+"""`export`: one feature set of a store in the files that another tool reads."""
 
 import io
 import math
@@ -10,12 +10,14 @@ import numpy as np
 
 from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
 from featstore.exchange.export_formats import EXPORTED, FORMATS, Tiles, file_stem
-from featstore.exchange.selection import Names, PathLike, choose_slides
+from featstore.exchange.selection import PathLike, choose_slides
 from featstore.storage.outputs import Batch, check_folder
-from featstore.store import StoredSlide, StoreLike, open_store
-from featstore.store.compatibility import choose_scales
+from featstore.store import Store, StoredSlide, StoreLike, open_store
+from featstore.store.compatibility import choose_sets
 from featstore.store.documents import digest
 from featstore.store.regions import TISSUE, resolve_region, rows_in_region
+from featstore.store.set_names import prefix_of
+from featstore.text import Names
 
 _SQUARE_TOLERANCE = 0.01  # scanners' µm/px along x and y differ by less than this
 
@@ -37,26 +39,46 @@ def export(
     *,
     format: str,
     scale: str | float | None = None,
+    feature_set: str | None = None,
     slides: Names | PathLike | None = None,
     region: str = TISSUE,
     overwrite: bool = False,
 ) -> Exported:
-    """Write a file per slide for `clam`, `trident`, `stamp` or `anndata` under the folder `out`.
+    """Write one feature set as another tool's files, one or two per slide.
 
-    The keywords are the options of `featstore export`. `scale` defaults to the finest. The files
-    appear together at the end, and the same call resumes an export that was killed.
+    The files appear together at the end, and the same call resumes an export that was killed.
+
+    Parameters
+    ----------
+    store
+        A folder, a zip, an s3:// URL or an open store.
+    out
+        The folder for the files.
+    format
+        `clam`, `trident`, `stamp` or `anndata`.
+    scale, feature_set
+        A magnification, or a set's name. By default the finest scale.
+    slides
+        Only these: a list of ids, text with commas, or a table with a slide column.
+    region
+        The rows: an outlined class, `any` or `tissue`.
+    overwrite
+        Replace files that exist.
     """
     opened, out = open_store(store), Path(out).expanduser()
     if format not in FORMATS:
         raise SettingsError(f"The format must be one of {', '.join(FORMATS)}, not {format!r}.")
-    (name,) = choose_scales(opened, [opened.scales[-1] if scale is None else scale])
-    space, layout = opened.space.scales[name], FORMATS[format]
+    name = _choose_set(opened, feature_set, scale)
+    space, layout = opened.space.sets[name], FORMATS[format]
     result, chosen = Exported(out), []
     for record in (
         opened.records(result.failed) if slides is None else choose_slides(opened, slides)
     ):
         try:
-            chosen += opened.slides([record.id])
+            if name in record.arrays:
+                chosen.append(opened[record.id].on_grid_of(name))
+            elif record.rows:
+                result.left_out[record.id] = f"no {name} features"
         except DamagedStoreError as error:
             result.failed[record.id] = str(error)
     region = resolve_region(chosen, region)
@@ -90,6 +112,16 @@ def export(
         slide: stem for slide in result.exported if (stem := file_stem(slide)) != slide
     }
     return result
+
+
+def _choose_set(store: Store, feature_set: str | None, scale: str | float | None) -> str:
+    """By default the finest of the sets without a prefix, or of the only prefix."""
+    found = choose_sets(store, feature_set, None if scale is None else [scale])
+    if not prefix_of(found[0]):
+        found = [name for name in found if not prefix_of(name)]
+    if len(set(map(prefix_of, found))) > 1:
+        raise SettingsError(f"{store.name} has {', '.join(found)}. Choose one with --set.")
+    return found[-1]
 
 
 def _require_square_pixels(slides: list[StoredSlide], format: str) -> None:

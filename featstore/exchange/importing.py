@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from featstore.errors import FeatstoreError, SettingsError
+from featstore.errors import FeatstoreError, SettingsError, WithdrawnError
 from featstore.exchange.feature_files import (
     DATASETS,
     FeatureFileError,
@@ -20,12 +20,13 @@ from featstore.exchange.feature_files import (
 )
 from featstore.exchange.selection import PathLike
 from featstore.storage.outputs import check_parent
-from featstore.store import FeatureSpace, Store, scale_name, vectors
+from featstore.store import FeatureSpace, Store, vectors
 from featstore.store.creation import ensure_store, foreign_space
 from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
 from featstore.tables.joining import agreed, rows_by_slide
 from featstore.tables.slide_ids import SlideNames, slide_id
 from featstore.text import normalise, some
+from featstore.units import scale_name
 from featstore.validated import checked
 
 _QUESTIONS = {
@@ -40,11 +41,12 @@ _WRITERS = 4  # they mostly wait for the disk to sync
 
 @dataclass
 class Imported:
-    """Slide ids. `failed` maps to reasons."""
+    """Slide ids. `removed` ones were left out after a `remove`, and `failed` maps to reasons."""
 
     imported: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     empty: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
 
 
@@ -75,11 +77,33 @@ def import_features(
     mpp: float | None = None,
     coords: str | None = None,
     slide_table: PathLike | None = None,
+    restore: bool = False,
 ) -> Imported:
-    """Add the `clam`, `trident` or `stamp` files under `folder` to a new or existing store.
+    """Add another tool's feature files to a new or existing store.
 
-    The keywords are the options of `featstore import`, and supply what the files do not say.
-    A file that cannot be used is listed in `failed`, and the others finish.
+    The options supply what the files do not say. A file that cannot be used is listed in `failed`,
+    and the others finish.
+
+    Parameters
+    ----------
+    folder
+        Is searched for the files.
+    store
+        The folder or s3:// URL to make or add to.
+    format
+        `clam`, `trident` or `stamp`.
+    encoder
+        The name of the model that made the features.
+    patch_size, scale
+        A patch's side in pixels, and the magnification that it was cut at.
+    mpp
+        Microns per pixel of the slides' level 0.
+    coords
+        The unit in older STAMP files: `level0`, `um` or `patch`.
+    slide_table
+        A table of each slide's `mpp` and `patient`.
+    restore
+        Also import slides that `remove` has withdrawn.
     """
     if format not in DATASETS:
         raise SettingsError(f"The format must be one of {', '.join(DATASETS)}, not {format!r}.")
@@ -107,7 +131,7 @@ def import_features(
             first.space.require_same(source.space, names=names, advice=advice)
     target = ensure_store(store, first.space, probe={}, pretraining={})
     with ThreadPoolExecutor(_WRITERS) as pool:
-        outcomes = list(pool.map(lambda source: _add(source, format, target), sources))
+        outcomes = list(pool.map(lambda source: _add(source, format, target, restore), sources))
     for source, outcome in zip(sources, outcomes, strict=True):
         if isinstance(outcome, str):
             getattr(result, outcome).append(source.id)
@@ -195,20 +219,27 @@ def _source(slide: str, path: Path, said: Statement, patient: str | None) -> _So
     return _Source(slide, path, space, (x, y), unit, side, said.size, patient)
 
 
-def _add(source: _Source, format: str, store: Store) -> str | FeatstoreError:
+def _add(source: _Source, format: str, store: Store, restore: bool) -> str | FeatstoreError:
     """The list of `Imported` that the slide belongs in, or why it failed."""
     try:
         features, corners = read_arrays(source.path, format)
-        centers, rows = corners * source.unit + source.side / 2, {store.scales[0]: features}
+        centers, rows = corners * source.unit + source.side / 2, {source.space.names[0]: features}
         record, values = vectors.checked_slide(
-            source.id, store.space, centers, source.mpp[0], rows, source.patient, None, None
+            source.id, source.space, centers, source.mpp[0], rows, source.patient, None, None
         )
     except (FeatureFileError, SettingsError) as error:
         return error
     geometry = record.geometry.model_copy(update={"size": source.size, "mpp": source.mpp})
     with store.claim(source.id):
+        if (renaming := store.renaming(source.id)) and renaming.fingerprint == record.fingerprint:
+            return "skipped"
         if store.record(source.id) is None:
-            store.commit(record.model_copy(update={"geometry": geometry}), values)
+            try:
+                store.commit(
+                    record.model_copy(update={"geometry": geometry}), values, restore=restore
+                )
+            except WithdrawnError:
+                return "removed"
             return "imported" if len(centers) else "empty"
     had = store[source.id]
     same = had.record.fingerprint == record.fingerprint and had.record.geometry == geometry

@@ -6,29 +6,37 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from featstore.errors import DamagedStoreError, SettingsError, StoreError
+from featstore.errors import DamagedStoreError, SettingsError, StoreError, WithdrawnError
+from featstore.exchange.combining import combine, require_same_first_sets
 from featstore.exchange.selection import PathLike
 from featstore.identity.copies import find_copies
 from featstore.identity.keys import Keys
 from featstore.identity.origins import origin_name, with_origins
 from featstore.identity.pretraining import seen_in_pretraining
+from featstore.patient_ids import patient_key, shared_patients
 from featstore.store import SlideRecord, Store, StoredSlide, StoreLike, open_store
-from featstore.store.compatibility import choose_scales, require_same_features
 from featstore.store.creation import ensure_store, find_store
+from featstore.store.health import describe_missing, missing_sets
 from featstore.store.layout import LABELS
-from featstore.store.space import ScaleChoice
-from featstore.tables.patients import shared_patients
+from featstore.store.records import CENTERS
+from featstore.store.set_names import SetChoice
 from featstore.text import normalise, some
+from featstore.units import ScaleChoice
 
 _WRITERS = 4  # they mostly wait for the disk to sync
 
 
 @dataclass
 class Merged:
-    """Slide ids. `duplicates` maps those left out to the id under which the slide is kept."""
+    """Slide ids. `duplicates` maps those left out to the id under which the slide is kept.
+
+    `joined` ones gained feature sets, and `removed` ones were left out after a `remove`.
+    """
 
     added: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    joined: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
     duplicates: dict[str, str] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
     """By new id, the id that the slide has in its source."""
@@ -55,49 +63,68 @@ def merge(
     into: PathLike,
     *,
     origins: str | Sequence[str] = (),
+    sets: SetChoice | None = None,
     scales: ScaleChoice | None = None,
     skip_duplicates: bool = False,
     rename_clashes: bool = False,
+    restore: bool = False,
 ) -> Merged:
-    """Copy the slides of `stores` into a new or existing store. A rerun goes on where one stopped.
+    """Copy the slides of some stores into one, and join different feature sets of one slide.
 
-    The keywords are the options of `featstore merge`. Unlike features and conflicting ids are
-    refused before anything is written. A damaged slide is listed in `failed`; the others finish.
+    Unlike features and conflicting ids are refused before anything is written. A damaged slide is
+    listed in `failed`, and the others finish. A rerun goes on where one stopped.
+
+    Parameters
+    ----------
+    stores
+        Folders, zips, s3:// URLs or open stores.
+    into
+        The folder or s3:// URL to make or add to.
+    origins
+        The lab that the slides came from: one name for all stores, or one for each.
+    sets, scales
+        Only these feature sets, or only those at these magnifications.
+    skip_duplicates
+        Keep only the first of a slide's copies.
+    rename_clashes
+        Name a slide `ORIGIN_ID` if another slide has its id.
+    restore
+        Also take slides that `remove` has withdrawn from `into`.
     """
     given = [stores] if isinstance(stores, Store | str | os.PathLike) else stores
     sources, target = [open_store(store) for store in given], find_store(into)
     names = [origins] if isinstance(origins, str) else list(origins)
     if not sources or len(names) not in (0, 1, len(sources)) or not all(map(str.strip, names)):
         raise SettingsError("Give stores to merge, and --origin once for all or once for each.")
-    first = sources[0] if target is None else target
-    chosen = choose_scales(first, scales)
-    if target is not None and chosen != target.scales:
-        raise SettingsError(f"Every slide of {target.name} has all its scales. Drop --scales.")
-    for source in sources:
-        compared = [*chosen, *source.scales] if scales is None else chosen
-        require_same_features(first, source, compared)
-
+    stores = [*([] if target is None else [target]), *sources]
+    combined = combine(stores, sets, scales)
     result = Merged()
-    plan = _Plan(target, chosen, result, skip_duplicates, rename_clashes)
-    names = names * len(sources) if len(names) == 1 else names
-    plan.add_all(sources, names)
-    if target is None:
-        probe = {scale: rows for scale, rows in first.probe.items() if scale in chosen}
-        trained = {s: record for s, record in first.header.pretraining.items() if s in chosen}
-        target = ensure_store(into, first.space.at(chosen), probe, trained)
+    plan = _Plan(target, combined.space.names, result, skip_duplicates, rename_clashes)
+    plan.add_all(sources, names * len(sources) if len(names) == 1 else names)
+    if not (plan.repeats or plan.conflicts):
+        require_same_first_sets(stores, combined.space.names)
+    if plan.conflicts:
+        raise StoreError(plan.refusal())
+
+    made = combined.space, combined.probe, combined.pretraining
+    target = ensure_store(into, *made, add=target is not None, added=combined.added)
     with ThreadPoolExecutor(_WRITERS) as pool:
-        outcomes = list(pool.map(lambda entry: _copy(entry, target), plan.to_copy))
-    for entry, reason in zip(plan.to_copy, outcomes, strict=True):
-        if reason:
-            result.failed[entry.record.id] = reason
+        outcomes = list(pool.map(lambda entry: _copy(entry, target, restore), plan.to_copy))
+    for entry, error in zip(plan.to_copy, outcomes, strict=True):
+        if isinstance(error, DamagedStoreError):
+            result.failed[entry.record.id] = str(error)
         else:
-            result.added.append(entry.record.id)
+            (result.removed if error else result.added).append(entry.record.id)
+    absent = {*result.failed, *result.removed}
     for entry in plan.repeats:
-        if entry.record.id not in result.failed:
-            _add_outlines(entry, target, result)
+        if entry.record.id not in absent:
+            _complete(entry, target, result)
+    joined = set(result.joined)
+    result.skipped = [slide for slide in result.skipped if slide not in joined]
     records = target.records()
     result.origins = dict(Counter(r.origin for r in records if r.origin and r.rows))
     result.notes += _notes(sources, records)
+    result.notes += describe_missing(missing_sets(records, target.feature_sets))
     return result
 
 
@@ -105,13 +132,13 @@ class _Plan:
     """Decides what happens to each slide, before anything is written."""
 
     def __init__(
-        self, target: Store | None, scales: list[str], result: Merged, skip: bool, rename: bool
+        self, target: Store | None, sets: list[str], result: Merged, skip: bool, rename: bool
     ) -> None:
-        self._scales, self._result, self._skip, self._rename = scales, result, skip, rename
+        self._sets, self._result, self._skip, self._rename = sets, result, skip, rename
         self._by_id: dict[str, _Entry] = {}
         self._by_original: dict[int, _Entry] = {}
         self._target = target
-        self._conflicts: dict[str, list[str]] = defaultdict(list)
+        self.conflicts: dict[str, list[str]] = defaultdict(list)
         self.to_copy: list[_Entry] = []
         self.repeats: list[_Entry] = []
 
@@ -119,7 +146,9 @@ class _Plan:
         stores = [*([] if self._target is None else [self._target]), *sources]
         found = [self._slides(store) for store in stores]
         keys = Keys(beside=(store.location for store in stores))
-        copies = iter(find_copies([s for own in found for s in own], self._scales, keys))
+        shared = [name for name in self._sets if all(name in s.space.sets for s in stores)]
+        shared.sort(key=lambda name: not any(name in store.header.added for store in stores))
+        copies = iter(find_copies([s for own in found for s in own], shared, keys))
         listed = [
             [
                 _Entry(store, record.id, record, next(copies))
@@ -141,26 +170,29 @@ class _Plan:
             overrule = names and len({entry.record.origin for entry in entries}) == 1
             was_seen = seen_in_pretraining(source.header)
             for entry in entries:
-                record = entry.record
-                dropped = set(source.scales) - set(self._scales)
+                record = entry.record.with_only(set(self._sets) & source.space.sets.keys())
                 changes = {
+                    "id": self._current_id(record),
                     "origin": name if overrule else record.origin or name,
                     "pretrained": was_seen(record, record.patient),
-                    "arrays": {k: v for k, v in record.arrays.items() if k not in dropped},
-                    "arithmetic": {k: v for k, v in record.arithmetic.items() if k not in dropped},
                 }
-                self._add(replace(entry, record=record.model_copy(update=changes)))
-        if self._conflicts:
-            raise StoreError(self._refusal())
+                if record.sets or not record.rows:
+                    self._add(replace(entry, record=record.model_copy(update=changes)))
+
+    def _current_id(self, record: SlideRecord) -> str:
+        renaming = None if self._target is None else self._target.renaming(record.id)
+        return renaming.id if renaming and renaming.fingerprint == record.fingerprint else record.id
 
     def _add(self, entry: _Entry) -> None:
         record, same = entry.record, self._by_original.get(entry.original)
         holder = self._by_id.get(record.id)
+        if holder and _other_features_of(holder.record, record):
+            entry = replace(entry, original=holder.original)
         if holder and holder.original != entry.original and self._rename:
             record = record.model_copy(update={"id": f"{record.origin}_{record.id}"})
             entry, holder = replace(entry, record=record), self._by_id.get(record.id)
         if holder and holder.original == entry.original:
-            if self._skip or _grid(holder.record) == _grid(record):
+            if self._skip or _same_grids(holder.record, record):
                 self._result.skipped.append(record.id)
                 self.repeats.append(entry)
             else:
@@ -198,11 +230,11 @@ class _Plan:
 
     def _conflict(self, kind: str, entry: _Entry, other: _Entry) -> None:
         pair = (f"{e.source_id} in {e.store.name}" for e in (other, entry))
-        self._conflicts[kind].append(" and ".join(pair))
+        self.conflicts[kind].append(" and ".join(pair))
 
-    def _refusal(self) -> str:
+    def refusal(self) -> str:
         lines = ["Nothing was merged."]
-        for kind, pairs in self._conflicts.items():
+        for kind, pairs in self.conflicts.items():
             way = "--skip-duplicates keeps the first"
             if kind.startswith("Two"):
                 way = "--rename-clashes puts the second one's origin before its id"
@@ -211,30 +243,48 @@ class _Plan:
         return "\n".join(lines)
 
 
-def _grid(record: SlideRecord) -> object:
-    return record.geometry.mpp, record.arrays.get("centers")
+def _same_grids(a: SlideRecord, b: SlideRecord) -> bool:
+    shared = {*a.sets} & {*b.sets}
+    same = all(a.arrays[a.grid_of(name)] == b.arrays[b.grid_of(name)] for name in shared)
+    return same and a.geometry.mpp == b.geometry.mpp and bool(a.rows) == bool(b.rows)
 
 
-def _copy(entry: _Entry, target: Store) -> str | None:
-    """Returns why the slide could not be read, if it could not."""
+def _other_features_of(a: SlideRecord, b: SlideRecord) -> bool:
+    """Vectors made elsewhere name no file. With one id and equal centres they are one slide."""
+    imported = a.sampling is None or b.sampling is None
+    patients = {patient_key(patient) for patient in (a.patient, b.patient) if patient}
+    same_centers = a.rows and a.arrays[CENTERS] == b.arrays.get(CENTERS)
+    return bool(imported and same_centers and len(patients) < 2 and {*a.sets}.isdisjoint(b.sets))
+
+
+def _copy(entry: _Entry, target: Store, restore: bool) -> StoreError | None:
+    """Returns why the slide was not copied, if it was damaged or withdrawn."""
     record = entry.record
     try:
         slide = entry.store[entry.source_id]
         files, outlines = dict(slide.array_files(record.arrays)), slide.outlines
     except DamagedStoreError as error:
-        return str(error)
+        return error
     with target.claim(record.id):
         present = target.record(record.id)  # another job may be merging the same
         if present is None or present.fingerprint != record.fingerprint:
-            target.commit_files(record, files, outlines)
+            try:
+                target.commit_files(record, files, outlines, restore=restore)
+            except WithdrawnError as error:
+                return error
     return None
 
 
-def _add_outlines(entry: _Entry, target: Store, result: Merged) -> None:
-    """A slide that is there already gains outlines, but never loses its own."""
+def _complete(entry: _Entry, target: Store, result: Merged) -> None:
+    """A slide that is there already gains feature sets and outlines, but never loses its own."""
     slide = entry.record.id
     try:
-        theirs, ours = entry.store[entry.source_id].outlines, target[slide].outlines
+        source = entry.store[entry.source_id]
+        if {*entry.record.sets} - {*target[slide].record.sets} and _join(
+            source, entry.record, target
+        ):
+            result.joined.append(slide)
+        theirs, ours = source.outlines, target[slide].outlines
     except DamagedStoreError as error:
         result.failed[slide] = str(error)
         return
@@ -242,6 +292,22 @@ def _add_outlines(entry: _Entry, target: Store, result: Merged) -> None:
         target.set_outlines(slide, theirs)
     elif theirs and theirs != ours:
         result.notes.append(f"{slide} keeps its outlines; {entry.store.name} has other ones.")
+
+
+def _join(source: StoredSlide, record: SlideRecord, target: Store) -> bool:
+    with target.claim(record.id):
+        target.forget(record.id)
+        present = target[record.id].record
+        if not present.rows or present.geometry.mpp != record.geometry.mpp:
+            return False  # a duplicate that was skipped for that very reason
+        joined, taken = present.joined(record.with_only({*record.sets} - {*present.sets}))
+        files = {
+            name + path.removeprefix(own): data
+            for name, own in taken.items()
+            for path, data in source.array_files([own])
+        }
+        target.extend(joined, files)
+    return True
 
 
 def _notes(sources: Sequence[Store], records: Sequence[SlideRecord]) -> list[str]:

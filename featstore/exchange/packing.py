@@ -9,27 +9,24 @@ from typing import Literal
 from featstore.errors import FeatstoreError, SettingsError, StoreError
 from featstore.exchange import disclosure
 from featstore.exchange.pseudonyms import continued_key, refuse_ids_in_labels
-from featstore.exchange.selection import (
-    Facts,
-    Names,
-    PathLike,
-    choose_slides,
-    read_facts,
-)
+from featstore.exchange.selection import Facts, PathLike, choose_slides, read_facts
 from featstore.identity.origins import with_origins
 from featstore.identity.pretraining import seen_in_pretraining
 from featstore.identity.roster import read_roster
 from featstore.storage.files import MANIFEST, METADATA
 from featstore.storage.outputs import check_file, whole_file
 from featstore.store import SlideRecord, Store, StoreLike, arrays, documents, models
-from featstore.store.compatibility import choose_scales
+from featstore.store.compatibility import choose_sets
 from featstore.store.creation import skeleton
+from featstore.store.health import describe_missing, missing_sets
 from featstore.store.layout import LABELS, encoder_file, slide_key
 from featstore.store.models import ModelFiles, open_store_or_model
 from featstore.store.records import Header, Pack
-from featstore.store.space import ScaleChoice
+from featstore.store.set_names import SetChoice, scale_of
 from featstore.store.writing import outline_files
 from featstore.tables.csv_files import csv_bytes
+from featstore.text import Names
+from featstore.units import ScaleChoice
 from featstore.validated import Frozen
 
 Entries = Iterable[tuple[str, bytes | memoryview]]
@@ -52,6 +49,7 @@ def pack(
     file: PathLike,
     *,
     slides: Names | PathLike | None = None,
+    sets: SetChoice | None = None,
     scales: ScaleChoice | None = None,
     thumbnails: bool = False,
     pseudonymize: bool = False,
@@ -65,14 +63,39 @@ def pack(
     encoder: PathLike | None = None,
     overwrite: bool = False,
 ) -> Packed:
-    """Write a store or a model to one zip. The keywords are the options of `featstore pack`.
+    """Write a store or a model to one zip, which appears whole or not at all.
 
-    Everything is checked against its checksum on the way, and the zip appears whole or not at all.
+    Everything is checked against its checksum on the way. A model takes only the last two options.
+
+    Parameters
+    ----------
+    source
+        A store or a model.
+    file
+        The zip to write.
+    slides
+        Only these: a list of ids, text with commas, or a table with a slide column.
+    sets, scales
+        Only these feature sets, or only those at these magnifications.
+    thumbnails
+        Include a small picture of each slide.
+    pseudonymize, key
+        Replace slide and patient ids by random ones; and the key file to write or continue.
+    labels, columns
+        A label table, and those of its columns to include.
+    slide_table, slide_column, patient_column
+        A table of each slide's patient, and the tables' columns of ids if not the usual ones.
+    origin
+        Your lab's name, for slides that have no origin.
+    encoder
+        A file or folder with the encoder's weights, which are then included.
+    overwrite
+        Replace the zip if it exists.
     """
     owner, path = open_store_or_model(source), Path(file).expanduser()
     _check_target(owner, path, overwrite)
     if isinstance(owner, ModelFiles):
-        if any([slides, scales, thumbnails, key, labels, columns, slide_table, origin]):
+        if any([slides, sets, scales, thumbnails, key, labels, columns, slide_table, origin]):
             raise SettingsError(
                 f"{owner.name} is a model, which is packed whole and without any slide or label. "
                 "Its only options are --encoder and --overwrite."
@@ -80,12 +103,14 @@ def pack(
         return _pack_model(owner, path, encoder)
     if key is not None and not pseudonymize:
         raise SettingsError("--key is the key to pseudonyms. Give --pseudonymize too.")
-    names, records = choose_scales(owner, scales), with_origins(owner, choose_slides(owner, slides))
+    names, chosen = choose_sets(owner, sets, scales), choose_slides(owner, slides)
+    records = with_origins(
+        owner, (r.with_only(names) for r in chosen if r.content(names) or not r.rows)
+    )
     if not records:
         raise StoreError(f"{owner.name} has no slides to pack. Run `featstore extract` first.")
     facts = read_facts(records, labels, columns, slide_table, slide_column, patient_column)
-    kept = {*names, "centers", "mask", *(["thumbnail"] if thumbnails else [])}
-    sent = _outgoing(owner, records, kept, facts, origin)
+    sent = _outgoing(owner, records, thumbnails, facts, origin)
     added = _encoders(owner, names, encoder)
     key_path = None
     if pseudonymize:
@@ -111,7 +136,8 @@ def pack(
         slides=sum(record.rows > 0 for record in sent.values()),
         key=key_path,
         reveals=disclosure.of_store(owner.space.at(names), sent, facts, classes, added),
-        notes=disclosure.store_notes(owner, names, sent, facts, added),
+        notes=disclosure.store_notes(owner, names, sent, facts, added)
+        + describe_missing(missing_sets(chosen, names)),
     )
 
 
@@ -126,7 +152,7 @@ def _check_target(owner: Store | ModelFiles, path: Path, overwrite: bool) -> Non
 
 
 def _outgoing(
-    store: Store, records: Sequence[SlideRecord], kept: set[str], facts: Facts, origin: str | None
+    store: Store, records: Sequence[SlideRecord], thumbnails: bool, facts: Facts, origin: str | None
 ) -> dict[str, SlideRecord]:
     """The records as the pack will have them, by the slides' ids in the store."""
     if origin and len(had := {record.origin or "none" for record in records}) > 1:
@@ -138,9 +164,12 @@ def _outgoing(
     for record in records:
         patient = facts.patients.get(record.id)
         changes = {
-            "arrays": {name: array for name, array in record.arrays.items() if name in kept},
-            "arithmetic": {name: how for name, how in record.arithmetic.items() if name in kept},
-            "thumbnail_mpp": record.thumbnail_mpp if "thumbnail" in kept else None,
+            "arrays": {
+                name: array
+                for name, array in record.arrays.items()
+                if thumbnails or name != "thumbnail"
+            },
+            "thumbnail_mpp": record.thumbnail_mpp if thumbnails else None,
             "stamp": None,
             "origin": origin or record.origin,
             "patient": patient,
@@ -158,12 +187,12 @@ def _label_table(sent: Mapping[str, SlideRecord], facts: Facts) -> bytes:
 def _store_entries(
     store: Store,
     sent: Mapping[str, SlideRecord],
-    scales: Sequence[str],
+    sets: Sequence[str],
     added: Mapping[str, bytes],
     classes: set[str],
 ) -> Iterator[tuple[str, bytes | memoryview]]:
     """Each file of the pack, a chunk at a time. `classes` collects the outlines' names."""
-    probe = {scale: rows for scale, rows in store.probe.items() if scale in scales}
+    probe = {name: rows for name, rows in store.probe.items() if name in sets}
     yield from {**skeleton(probe), **added}.items()
     outlined = []
     for slide_id, record in sent.items():
@@ -176,9 +205,10 @@ def _store_entries(
             yield from outline_files(record, outlines).items()
     trained = store.header.pretraining
     header = Header(
-        space=store.space.at(scales),
-        probe={scale: arrays.describe(rows) for scale, rows in probe.items()},
-        pretraining={scale: trained[scale].anonymous() for scale in scales if scale in trained},
+        space=store.space.at(sets),
+        added=[name for name in store.header.added if name in sets],
+        probe={name: arrays.describe(rows) for name, rows in probe.items()},
+        pretraining={name: trained[name].anonymous() for name in sets if name in trained},
         pack=Pack(
             slides=[record.id for record in sent.values()],
             outlined=outlined,
@@ -190,7 +220,7 @@ def _store_entries(
 
 def _pack_model(model: ModelFiles, path: Path, encoder: PathLike | None) -> Packed:
     absent = [s for s in model.contents.self_trained if encoder_file(s) not in model.attachments]
-    added = _encoders(model, model.scales, encoder)
+    added = _encoders(model, model.feature_sets, encoder)
     if absent and not added:
         added = _encoders_nearby(model)
     files = {name: found for name, found in model.contents.files.items() if name != models.ROSTER}
@@ -214,32 +244,32 @@ def _pack_model(model: ModelFiles, path: Path, encoder: PathLike | None) -> Pack
 
 
 def _encoders(
-    owner: Store | ModelFiles, scales: Sequence[str], encoder: PathLike | None
+    owner: Store | ModelFiles, sets: Sequence[str], encoder: PathLike | None
 ) -> dict[str, bytes]:
     """Weights files without their lists of slides and patients. Packed ones are passed on."""
     if encoder is None:
-        return {n: owner.read(n) for n in map(encoder_file, scales) if n in owner.attachments}
+        return {n: owner.read(n) for n in map(encoder_file, sets) if n in owner.attachments}
     from featstore.encoders.weights import encoder_bytes  # torch is slow to load
     from featstore.extract.like import encoders_like
 
     return {
-        encoder_file(scale): encoder_bytes(e.tensors, e.pretraining and e.pretraining.anonymous())
-        for scale, e in encoders_like(owner, scales, encoder).items()
+        encoder_file(name): encoder_bytes(e.tensors, e.pretraining and e.pretraining.anonymous())
+        for name, e in encoders_like(owner, sets, encoder).items()
     }
 
 
 def _encoders_nearby(model: ModelFiles) -> dict[str, bytes]:
     """A model records no path, so look for `pretrain`'s folder. The weights' hashes decide."""
-    pattern = f"*/{model.contents.self_trained[0]}.safetensors"
+    pattern = f"*/{scale_of(model.contents.self_trained[0])}.safetensors"
     near = (file for place in (Path(model.location).parent, Path()) for file in place.glob(pattern))
     for folder in sorted({file.parent.resolve() for file in near}):
         try:
-            return _encoders(model, model.scales, folder)
+            return _encoders(model, model.feature_sets, folder)
         except FeatstoreError:
             continue
     raise FeatstoreError(
         f"{model.name} needs self-trained encoders, which are not beside it:\n"
-        + "".join(f"  {s}: weights {space.weights}\n" for s, space in model.space.scales.items())
+        + "".join(f"  {s}: weights {space.weights}\n" for s, space in model.space.sets.items())
         + "Give --encoder the folder that `featstore pretrain` wrote."
     )
 

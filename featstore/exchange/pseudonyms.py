@@ -9,12 +9,12 @@ from pathlib import Path
 from featstore.errors import FeatstoreError
 from featstore.exchange.selection import Facts
 from featstore.identity.keys import KeyRow, read_key
+from featstore.patient_ids import is_universal, patient_key
 from featstore.storage.folder import Folder
 from featstore.storage.outputs import whole_file
 from featstore.store import SlideRecord
 from featstore.store.documents import digest
 from featstore.tables.csv_files import csv_bytes
-from featstore.tables.patients import is_universal, patient_key
 from featstore.text import normalise
 
 _TELLING = 4  # an id shorter than this is too like a label to be looked for in one

@@ -1,20 +1,19 @@
 """Which slides go out, and what the user's tables say about them."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from featstore.errors import SettingsError
+from featstore.patient_ids import own_id
 from featstore.store import SlideRecord, Store
 from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, Table, TableError, read_table
 from featstore.tables.joining import agreed, join, known_patients
-from featstore.tables.patients import own_id
 from featstore.tables.slide_ids import SlideNames
-from featstore.text import normalise, some
+from featstore.text import Names, listed, normalise, some
 
 PathLike = str | os.PathLike[str]
-Names = str | Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,6 @@ class Facts:
     patients: dict[str, str]
     columns: list[str]
     cells: dict[str, list[str]]
-
-
-def listed(names: Names) -> list[str]:
-    """From a list, or from text with commas."""
-    parts = (part.strip() for part in names.split(",")) if isinstance(names, str) else names
-    return list(dict.fromkeys(filter(None, parts)))
 
 
 def choose_slides(store: Store, slides: Names | PathLike | None) -> list[SlideRecord]:

@@ -18,8 +18,8 @@ from featstore.encoders.threads import thread_pool, tuned_process
 from featstore.encoders.weights import DEFAULT_ENCODER, EncoderChoice
 from featstore.errors import FeatstoreError
 from featstore.extract.job import extract
+from featstore.extract.pipeline import Pipeline, choose_pipeline
 from featstore.extract.probe import pattern
-from featstore.extract.recipe import Recipe, choose_recipe
 from featstore.pixels.grid import PATCH_PX, spread_order
 from featstore.pixels.inputs import SlidePaths, gather
 from featstore.pixels.patches import PatchCutter, joined
@@ -62,7 +62,7 @@ def benchmark(
     log: Callable[[str], None] = lambda message: None,
 ) -> BenchmarkResult:
     """Extract `slides`, or synthetic ones, on one device into a store that is then thrown away."""
-    target, recipe = pick_device(device), choose_recipe(encoder=encoder)
+    target, pipeline = pick_device(device), choose_pipeline(encoder=encoder)
     with tempfile.TemporaryDirectory() as work:
         given = slides or _synthetic_slides(Path(work), target.is_gpu)
         log(f"Extracting {'your' if slides else 'synthetic'} slides on {target.torch}.")
@@ -73,9 +73,9 @@ def benchmark(
         sources = [s for s in gather(given).sources if s.id in summary.extracted]
         log("Timing the encoder and its feeding apart, and comparing with float32 on the CPU.")
         with tuned_process():
-            feeding = feeding_rate(sources, recipe, target, mpp)
-            patches, cosine = _compare(sources[0], open_store(store)[sources[0].id], recipe)
-            encoding = _encoder_rate(patches, recipe, target)
+            feeding = feeding_rate(sources, pipeline, target, mpp)
+            patches, cosine = _compare(sources[0], open_store(store)[sources[0].id], pipeline)
+            encoding = _encoder_rate(patches, pipeline, target)
     return BenchmarkResult(
         device=torch.cuda.get_device_name(target.torch) if target.is_gpu else "cpu",
         arithmetic=summary.arithmetic,
@@ -92,23 +92,23 @@ def benchmark(
 
 
 def feeding_rate(
-    sources: Sequence[SlideSource], recipe: Recipe, device: Device, mpp: float | None = None
+    sources: Sequence[SlideSource], pipeline: Pipeline, device: Device, mpp: float | None = None
 ) -> float:
     """Patches a second from the files to the device: all that comes before the encoder."""
     started, patches = time.perf_counter(), 0
     with thread_pool(device.readers, "read") as readers:
-        cutter = PatchCutter(recipe.scales, recipe.stain, device, readers)
+        cutter = PatchCutter(pipeline.scales, pipeline.stain, device, readers)
         for source in sources:
             with open_slide(source.path, fallback_mpp=mpp) as slide:
-                found = survey(slide, PATCH_PX, recipe.stain)
+                found = survey(slide, PATCH_PX, pipeline.stain)
                 patches += sum(len(step.rows) for step in cutter.cut(found, found.centers))
     if device.is_gpu:
         torch.cuda.synchronize(device.torch)
-    return patches * len(recipe.scales) / (time.perf_counter() - started)
+    return patches * len(pipeline.scales) / (time.perf_counter() - started)
 
 
 def _compare(
-    source: SlideSource, stored: StoredSlide, recipe: Recipe
+    source: SlideSource, stored: StoredSlide, pipeline: Pipeline
 ) -> tuple[torch.Tensor, float]:
     """Some of the slide's 10× patches, and the lowest cosine of their stored rows at any scale."""
     cpu, geometry = pick_device("cpu"), stored.record.geometry
@@ -117,17 +117,17 @@ def _compare(
     with (
         open_slide(source.path, fallback_mpp=geometry.mpp[0]) as slide,
         thread_pool(cpu.readers, "read") as readers,
-        Embedder(recipe.encoders, cpu, "float32") as embedder,
+        Embedder(pipeline.encoders, cpu, "float32") as embedder,
     ):
-        cutter = PatchCutter(recipe.scales, recipe.stain, cpu, readers)
-        steps = list(cutter.cut(survey(slide, PATCH_PX, recipe.stain), centers[chosen]))
+        cutter = PatchCutter(pipeline.scales, pipeline.stain, cpu, readers)
+        steps = list(cutter.cut(survey(slide, PATCH_PX, pipeline.stain), centers[chosen]))
         rows = chosen[np.concatenate([step.rows for step in steps])]
         pixels = joined(steps)
         exact = embedder.exactly(pixels)
     return pixels["10x"], min(lowest_cosine(stored.features(s)[rows], exact[s]) for s in exact)
 
 
-def _encoder_rate(patches: torch.Tensor, recipe: Recipe, device: Device) -> float:
+def _encoder_rate(patches: torch.Tensor, pipeline: Pipeline, device: Device) -> float:
     patches = patches.to(device.torch)
     batch = torch.stack(list(itertools.islice(itertools.cycle(patches), device.batch)))
 
@@ -135,7 +135,7 @@ def _encoder_rate(patches: torch.Tensor, recipe: Recipe, device: Device) -> floa
         queued = [embedder.submit("10x", batch, lambda _: None) for _ in range(4 * device.streams)]
         return sum(future.result() or len(batch) for future in queued)
 
-    with Embedder({"10x": recipe.encoders["10x"]}, device) as embedder:
+    with Embedder({"10x": pipeline.encoders["10x"]}, device) as embedder:
         embedder.check({"10x": patches})
         run()
         started, done = time.perf_counter(), 0

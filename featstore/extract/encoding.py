@@ -13,9 +13,11 @@ from featstore.encoders.device import is_out_of_memory
 from featstore.encoders.embedder import Embedder
 from featstore.encoders.resnet import WIDTH
 from featstore.errors import FeatstoreError, SlideError
+from featstore.extract.pipeline import by_set
 from featstore.pixels.grid import spread_order
 from featstore.pixels.patches import PatchCutter, joined
 from featstore.pixels.survey import Survey
+from featstore.store.set_names import scale_of
 
 
 class Stopped(Exception):
@@ -36,10 +38,10 @@ def _device_error(error: RuntimeError) -> DeviceError:
 class Rows:
     """A slide's embeddings, which fill in as batches finish."""
 
-    def __init__(self, locations: int, scales: list[str]) -> None:
+    def __init__(self, locations: int, sets: list[str]) -> None:
         self.kept = np.zeros(locations, bool)
         self.arithmetic: dict[str, str] = {}
-        self.features = {scale: np.zeros((locations, WIDTH), np.float16) for scale in scales}
+        self.features = {name: np.zeros((locations, WIDTH), np.float16) for name in sets}
         self.batches: deque[Future[None]] = deque()
 
     def result(self) -> dict[str, np.ndarray]:
@@ -51,39 +53,39 @@ class Rows:
             raise _device_error(error) from error
         if self.kept.all():
             return self.features
-        return {scale: self.features.pop(scale)[self.kept] for scale in list(self.features)}
+        return {name: self.features.pop(name)[self.kept] for name in list(self.features)}
 
 
 class Feeder:
     def __init__(
-        self, scales: list[str], cutter: PatchCutter, embedder: Embedder, stop: threading.Event
+        self, sets: list[str], cutter: PatchCutter, embedder: Embedder, stop: threading.Event
     ) -> None:
         self._stop = stop
         self._checking = threading.Lock()
-        self._scales = scales
+        self._sets = sets
         self._cutter = cutter
         self._embedder = embedder
         # Enough waiting batches that no stream runs dry while the next patches are cut.
         device = embedder.device
         self._room = threading.Semaphore(2 * device.streams + (0 if device.is_gpu else 8))
 
-    def encode(self, survey: Survey, advance: Callable[[int], None]) -> Rows:
+    def encode(self, survey: Survey, sets: list[str], advance: Callable[[int], None]) -> Rows:
         """Returns once the last batch is queued. `advance` hears of each finished batch's size."""
         while True:
             size = self._embedder.batch
             try:
                 with self._checking:
                     self._check_arithmetic(survey)
-                return self._encode(survey, advance)
+                return self._encode(survey, sets, advance)
             except RuntimeError as error:  # memory that the encoder lacks is mended where it runs
                 if not (is_out_of_memory(error) and self._embedder.shrink(size)):
                     raise _device_error(error) from error
 
-    def _encode(self, survey: Survey, advance: Callable[[int], None]) -> Rows:
-        result = Rows(len(survey.centers), self._scales)
-        result.arithmetic = {scale: self._embedder.arithmetic(scale) for scale in self._scales}
+    def _encode(self, survey: Survey, sets: list[str], advance: Callable[[int], None]) -> Rows:
+        result = Rows(len(survey.centers), sets)
+        result.arithmetic = {name: self._embedder.arithmetic(name) for name in sets}
         rows = np.empty(0, np.int64)
-        waiting: dict[str, list[torch.Tensor]] = {scale: [] for scale in self._scales}
+        waiting: dict[str, list[torch.Tensor]] = {scale_of(name): [] for name in sets}
 
         def flush(count: int, size: int) -> np.ndarray:
             for scale, parts in waiting.items():
@@ -91,15 +93,16 @@ class Feeder:
                 waiting[scale] = [pixels[count:]] if count < len(pixels) else []
                 for start in range(0, count, size):
                     batch = slice(start, min(start + size, count))
-                    self._queue(result, scale, rows[batch], pixels[batch], advance)
+                    for name in (name for name in sets if scale_of(name) == scale):
+                        self._queue(result, name, rows[batch], pixels[batch], advance)
             return rows[count:]
 
         with closing(self._cutter.cut(survey, survey.centers)) as steps:
             for step in steps:
                 result.kept[step.rows] = True
                 rows = np.concatenate([rows, step.rows])
-                for scale, pixels in step.pixels.items():
-                    waiting[scale].append(pixels)
+                for scale, parts in waiting.items():
+                    parts.append(step.pixels[scale])
                 if len(rows) >= (size := self._embedder.batch):
                     rows = flush(len(rows) - len(rows) % size, size)
         if len(rows):
@@ -110,12 +113,12 @@ class Feeder:
         if wanted := self._embedder.unchecked():
             sample = survey.centers[spread_order(survey.centers)[:wanted]]
             if patches := joined(self._cutter.cut(survey, sample, rough=True)):
-                self._embedder.check(patches)
+                self._embedder.check(by_set(patches, self._sets))
 
     def _queue(
         self,
         result: Rows,
-        scale: str,
+        name: str,
         rows: np.ndarray,
         pixels: torch.Tensor,
         advance: Callable[[int], None],
@@ -123,17 +126,17 @@ class Feeder:
         def keep(values: np.ndarray) -> None:
             if not np.abs(values).max() <= np.finfo(np.float16).max:  # true for NaN too
                 raise SlideError(
-                    f"The encoder's output at {scale} is not finite, or too large for float16. "
+                    f"The encoder's output at {name} is not finite, or too large for float16. "
                     "Check the weights, or try --precision float32."
                 )
-            result.features[scale][rows] = values
+            result.features[name][rows] = values
             advance(len(rows))
 
         if self._stop.is_set():
             raise Stopped
         self._room.acquire()
         try:
-            batch = self._embedder.submit(scale, pixels, keep)
+            batch = self._embedder.submit(name, pixels, keep)
         except BaseException:
             self._room.release()
             raise

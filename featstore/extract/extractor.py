@@ -15,9 +15,9 @@ from featstore.encoders.device import Device
 from featstore.encoders.embedder import Embedder
 from featstore.encoders.threads import thread_pool, tuned_process
 from featstore.extract.encoding import Feeder, Rows, Stopped
+from featstore.extract.pipeline import Pipeline
 from featstore.extract.probe import compute_probe
 from featstore.extract.progress import SlideOutcome, Tally
-from featstore.extract.recipe import Recipe
 from featstore.extract.rules import Rules
 from featstore.extract.task import SlideTask
 from featstore.pixels.patches import PatchCutter
@@ -36,17 +36,19 @@ class Extractor:
     Use it in a `with` block. Setting `stop` ends its work within a few batches.
     """
 
-    def __init__(self, recipe: Recipe, device: Device, stop: threading.Event | None = None) -> None:
+    def __init__(
+        self, pipeline: Pipeline, device: Device, stop: threading.Event | None = None
+    ) -> None:
         self.device = device
         self.clock = Stopwatch()
-        self._recipe = recipe
+        self._pipeline = pipeline
         self._stop = stop or threading.Event()
         timed = partial(self.clock, "encoding")
-        self.embedder = Embedder(recipe.encoders, device, recipe.precision, timed)
+        self.embedder = Embedder(pipeline.encoders, device, pipeline.precision, timed)
         self._readers = thread_pool(device.readers, "read")
         self._ahead = max(1, device.readers // 4)
-        cutter = PatchCutter(recipe.scales, recipe.stain, device, self._readers, self.clock)
-        self._feeder = Feeder(recipe.scales, cutter, self.embedder, self._stop)
+        cutter = PatchCutter(pipeline.scales, pipeline.stain, device, self._readers, self.clock)
+        self._feeder = Feeder(pipeline.sets, cutter, self.embedder, self._stop)
         self._held = ExitStack()
 
     def __enter__(self) -> Self:
@@ -59,7 +61,9 @@ class Extractor:
         self._held.close()
 
     def probe(self) -> dict[str, np.ndarray]:
-        probe = compute_probe(self._recipe.scales, self._recipe.stain, self.embedder, self._readers)
+        probe = compute_probe(
+            self._pipeline.sets, self._pipeline.stain, self.embedder, self._readers
+        )
         self.clock.take()
         return probe
 
@@ -105,7 +109,7 @@ class Extractor:
                 for source in islice(waiting, self._ahead + 1 - len(begun)):
                     task = SlideTask(source, store, rules, self.clock, self._stop)
                     open_tasks.add(task)
-                    begun.append((task, surveyors.submit(task.begin, self._recipe.stain)))
+                    begun.append((task, surveyors.submit(task.begin, self._pipeline.stain)))
                 # Rows wait in memory for their writer, so only a few slides may.
                 while written and (len(written) > self._ahead or written[0].done()):
                     written.popleft().result()
@@ -116,9 +120,11 @@ class Extractor:
                 if not isinstance(found, Survey):
                     end(task, found)
                     continue
-                tally.expect(task.source.id, len(found.centers))
+                tally.expect(task.source.id, len(found.centers) * len(task.sets))
                 try:
-                    rows = self._feeder.encode(found, partial(tally.advance, task.source.id))
+                    rows = self._feeder.encode(
+                        found, task.sets, partial(tally.advance, task.source.id)
+                    )
                 except Stopped:
                     break
                 except Exception as error:

@@ -5,29 +5,32 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Protocol
 
 from featstore.encoders.device import pick_device, worker_devices
-from featstore.encoders.weights import DEFAULT_ENCODER, EncoderChoice
 from featstore.errors import DamagedStoreError, SettingsError, StoreError
 from featstore.extract.extractor import Extractor
-from featstore.extract.like import Owner, overlap_like, recipe_like
-from featstore.extract.probe import require_probe
+from featstore.extract.like import Owner, pipelines_like, stride_like
+from featstore.extract.pipeline import EncoderChoices, Pipeline, choose_pipeline
+from featstore.extract.probe import PROBE_ADVICE
 from featstore.extract.progress import Progress, SlideOutcome, Summary, Tally
 from featstore.extract.quantise import int8_device, quantised
-from featstore.extract.recipe import Recipe, choose_recipe
 from featstore.extract.rules import Rules
 from featstore.extract.watch import Arrivals, Watch
 from featstore.pixels import settings
-from featstore.pixels.grid import stride_um
+from featstore.pixels.grid import PATCH_PX, stride_um
 from featstore.pixels.inputs import SlidePaths, gather
-from featstore.pixels.settings import SCALES, PathLike
+from featstore.pixels.settings import PathLike
 from featstore.slides.discovery import SlideSource
-from featstore.store import Store, StoreLike
+from featstore.store import FeatureSpace, Store, StoreLike
+from featstore.store.compatibility import require_probe
 from featstore.store.creation import ensure_store, find_store
+from featstore.store.health import missing_sets
 from featstore.store.models import open_store_or_model
-from featstore.store.space import ScaleChoice
+from featstore.store.set_names import SetChoice
+from featstore.text import Names
+from featstore.units import Microns, ScaleChoice
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -44,8 +47,11 @@ def extract(
     store: PathLike,
     *,
     like: StoreLike | None = None,
+    sets: SetChoice | None = None,
     scales: ScaleChoice | None = None,
-    encoder: EncoderChoice | None = None,
+    encoder: EncoderChoices | None = None,
+    name: Names = (),
+    add: bool = False,
     stain: str | None = None,
     stain_target: PathLike | None = None,
     overlap: float | None = None,
@@ -60,59 +66,137 @@ def extract(
     watch: bool = False,
     settle: float = 10.0,
     repair: bool = False,
+    restore: bool = False,
     progress: Callable[[Progress], None] | None = None,
     stop: threading.Event | None = None,
 ) -> Summary:
-    """Embed every tissue location of `slides` (files or folders) into `store`.
+    """Embed every tissue location of some slides into a store. A rerun skips finished slides.
 
-    The keywords are the options of `featstore extract`. `encoder` may also map scales to encoders,
-    and `scheduler` may be a Dask client. Setting `stop` ends the job early and in order; a watch
-    runs until then. A slide that fails is listed in the summary while the others finish. What
-    concerns the whole job, such as a store of another feature space, raises a `FeatstoreError`.
+    A slide that fails is listed in the summary while the others finish. What concerns the whole
+    job, such as a store of another feature space, raises a `FeatstoreError`.
+
+    Parameters
+    ----------
+    slides
+        Files, or folders that are searched.
+    store
+        The folder or s3:// URL to make or add to.
+    like
+        A store or model whose feature sets are reproduced, after a check of its probe.
+    sets
+        With `like`, only these of its feature sets.
+    scales
+        Magnifications, such as `"5,10"`. By default 2.5, 5 and 10.
+    encoder
+        A hub name, a weights file, a folder with a file per scale, or a mapping from scales to
+        those. A list of them gives feature sets for each, from one read of the slides.
+    name
+        For each encoder, the prefix of its sets' names.
+    add
+        Give an existing store these feature sets, on the slides' existing locations.
+    stain, stain_target
+        `vahadane` (the default), `staintools` or `none`; and a picture of H&E to normalise to.
+    overlap
+        The fraction by which neighbouring 10× patches overlap, from 0 to 0.9.
+    annotations, regions_only
+        A folder of outline files; and whether to skip the tissue outside the outlines.
+    mpp
+        Microns per pixel, for slides whose own figure is missing or implausible.
+    manifest
+        A table of slide files, with an id, µm/px, annotation file or patient for each.
+    device, precision
+        `auto`, `cpu`, `cuda` or `cuda:N`; and `auto`, `float32` or `int8`.
+    workers, scheduler
+        A number of local worker processes; or a Dask scheduler's address, or a Dask client.
+    watch, settle
+        Keep running until `stop`, and read each file once it has stood still for `settle` seconds.
+    repair
+        Check all finished slides against their checksums, and redo damaged ones.
+    restore
+        Also extract slides that `remove` has withdrawn.
+    progress
+        Is called with a `Progress` as the work goes on.
+    stop
+        Setting it ends the job early and in order.
     """
     started, stop = time.monotonic(), stop or threading.Event()
     if regions_only and annotations is None and manifest is None:
         raise SettingsError("--regions-only needs outlines: give --annotations or a --manifest.")
     if not settle >= 0:
         raise SettingsError(f"--settle is a number of seconds, not {settle:g}.")
-    owner = None if like is None else open_store_or_model(like)
-    overlap = overlap_like(owner) if overlap is None else overlap
-    rules = Rules(stride_um(settings.check_overlap(overlap)), regions_only, mpp, repair)
-    if precision == "int8" or (owner is not None and owner.space.numbers == "int8"):
-        device = int8_device(device)
-    workers = _local_workers(workers, scheduler, device)
+    asked = None if overlap is None else Microns(stride_um(settings.check_overlap(overlap)))
+    owner, opened = None if like is None else open_store_or_model(like), find_store(store)
     look = partial(
         gather, slides, manifest=manifest, annotations=annotations, mpp=mpp, watching=watch
     )
-    inputs = look()
+    inputs, existing = look(), None if opened is None else opened.space
+    if owner is None and sets is not None:
+        raise SettingsError("--sets chooses among the sets of --like. Name new ones with --name.")
     if owner is None:
-        scales = SCALES if scales is None else scales
-        encoder = DEFAULT_ENCODER if encoder is None else encoder
-        recipe = choose_recipe(scales, encoder, stain, stain_target, precision)
+        choices = scales, encoder, stain, stain_target, precision
+        pipelines = [choose_pipeline(*choices, names=name, existing=existing, add=add)]
     else:
-        recipe = recipe_like(owner, scales, encoder, stain, stain_target, precision)
-    opened, runner = find_store(store), None
-    if recipe.precision == "int8":
-        known = owner if owner is not None else opened
-        recipe = quantised(recipe, None if known is None else known.space, inputs)
-    tally = Tally(len(recipe.scales), progress)
-    with ExitStack() as held:
-        start = partial(_start, held, recipe, owner, store, device, workers, scheduler, stop)
-        if opened is not None:
-            opened.require_space(recipe.space, "this run")
-        if opened is None or watch:
-            opened, runner = start()
-        if watch:
-            tally.tell("Watching for slides. Ctrl-C stops.")
+        pipelines = pipelines_like(owner, sets, scales, encoder, precision)
+        if (
+            name
+            or stain_target is not None
+            or any(stain not in (None, p.stain.method) for p in pipelines)
+        ):
+            raise SettingsError(
+                "--like sets the stain and the names. Leave out --stain, --stain-target and --name."
+            )
+    if watch and len(pipelines) > 1:
+        raise SettingsError(
+            "These feature sets differ in stain, number type or overlap, so one watch cannot make "
+            f"them all. Start one for each group, such as --sets {','.join(pipelines[0].sets)}."
+        )
+    if opened is not None:
+        space = FeatureSpace(sets={n: r for p in pipelines for n, r in p.space.sets.items()})
+        opened.require_space(space, "this run", add=add)
+
+    summaries = []
+    for pipeline in pipelines:
+        if pipeline.precision == "int8":
+            pipeline = quantised(pipeline, existing if owner is None else owner.space, inputs)
+        stride = asked or stride_like(owner, pipeline.sets)
+        keep_grid = stride is None or (add and asked is None)
+        if stride is None and add and opened is not None:
+            stride = stride_like(opened, opened.space.sets.keys() - opened.header.added)
+        rules = Rules(
+            tuple(pipeline.sets),
+            stride or Microns(PATCH_PX),
+            regions_only,
+            mpp,
+            keep_grid,
+            add,
+            repair,
+            restore,
+        )
+        own_device = int8_device(device) if pipeline.precision == "int8" else device
+        processes = _local_workers(workers, scheduler, own_device)
+        tally = Tally(progress)
         once = [Arrivals(inputs.sources, frozenset())]
-        for batch in Watch(look, settle, tally).arrivals(stop) if watch else once:
-            these = replace(rules, redo=batch.resumed)
-            if left := _left_to_do(batch.sources, opened, these, tally):
-                runner = runner or start()[1]
-                tally.start_clock()
-                runner.run(left, opened, these, tally)
-                tally.stop_clock()
-    summary = tally.summary()
+        batches = Watch(look, settle, tally).arrivals(stop) if watch else once
+        with ExitStack() as held:
+            start = partial(
+                _start, held, pipeline, owner, store, own_device, processes, scheduler, stop
+            )
+            runner = None
+            if opened is None or watch or pipeline.space.sets.keys() - opened.space.sets.keys():
+                opened, runner = start(add=opened is not None)
+            if watch:
+                tally.tell("Watching for slides. Ctrl-C stops.")
+            for batch in batches:
+                left, these = _left_to_do(batch, opened, rules, tally)
+                if left:
+                    runner = runner or start(add=True)[1]
+                    tally.start_clock()
+                    runner.run(left, opened, these, tally)
+                    tally.stop_clock()
+        summaries.append(replace(tally.summary(), feature_sets=pipeline.sets))
+    summary = reduce(Summary.followed_by, summaries)
+    if opened is not None and opened.header.added:
+        summary.missing = missing_sets(opened.reopened().records(damage={}), opened.feature_sets)
     summary.unmatched_annotations = [str(path) for path in inputs.unmatched_annotations]
     summary.seconds = time.monotonic() - started
     return summary
@@ -129,42 +213,55 @@ def _local_workers(workers: int | None, scheduler: object, device: str) -> int |
 
 def _start(
     held: ExitStack,
-    recipe: Recipe,
+    pipeline: Pipeline,
     like: Owner | None,
     location: PathLike,
     device: str,
     workers: int | None,
     scheduler: "str | Client | None",
     stop: threading.Event,
+    *,
+    add: bool,
 ) -> tuple[Store, _Runner]:
     """Warm the encoders up, and make the store or prove that this machine can add to it."""
     here = workers is None and scheduler is None
     with ExitStack() as probing:
-        extractor = Extractor(recipe, pick_device(device if here else "cpu"), stop)
+        extractor = Extractor(pipeline, pick_device(device if here else "cpu"), stop)
         probe = (held if here else probing).enter_context(extractor).probe()
     if like is not None:
-        require_probe(like, probe, "This machine")
-    store = ensure_store(location, recipe.space, probe, recipe.pretraining)
-    require_probe(store, probe, "This machine")
+        require_probe(like, probe, "This machine", PROBE_ADVICE)
+    later = [n for n in like.header.added if n in probe] if isinstance(like, Store) else []
+    store = ensure_store(
+        location, pipeline.space, probe, pipeline.pretraining, add=add, added=later
+    )
+    require_probe(store, probe, "This machine", PROBE_ADVICE)
     if here:
         return store, extractor
     from featstore.extract.distributed.cluster import cluster_for
 
-    return store, held.enter_context(cluster_for(recipe, store, device, workers, scheduler, stop))
+    return store, held.enter_context(cluster_for(pipeline, store, device, workers, scheduler, stop))
 
 
 def _left_to_do(
-    sources: Sequence[SlideSource], store: Store, rules: Rules, tally: Tally
-) -> list[SlideSource]:
-    """The slides that need a closer look, big ones first, so that none is left to run alone."""
+    batch: Arrivals, store: Store, rules: Rules, tally: Tally
+) -> tuple[list[SlideSource], Rules]:
+    """The slides that need a closer look, big ones first, so that none is left to run alone.
+
+    Their rules come with them, completed by what the store holds now.
+    """
     finished = {record.id: record for record in store.records(damage={})}
+    sources, named = batch.sources, {source.id for source in batch.sources}
+    others = {r.fingerprint: r.id for r in finished.values() if r.id not in named}
+    rules = replace(rules, redo=batch.resumed, others=others)
     for record in (finished[source.id] for source in sources if source.id in finished):
         if difference := rules.sampling_difference(record):
             raise StoreError(
                 f"Slide {record.id} is in {store.name} with {difference}. "
-                "Use the earlier settings, or write to a new store. Nothing was done."
+                "Use the earlier settings, give --add with a new --name, or write to a new store. "
+                "Nothing was done."
             )
-    tally.add({source.id: 0 if source.id in finished else source.size for source in sources})
+    whole = {slide for slide, record in finished.items() if not rules.missing(record)}
+    tally.add({source.id: 0 if source.id in whole else source.size for source in sources})
     left = []
     for source in sources:
         try:
@@ -175,4 +272,4 @@ def _left_to_do(
             tally.finish(SlideOutcome(source.id, "skipped", finished[source.id].rows))
         else:
             left.append(source)
-    return sorted(left, key=lambda source: -source.size)
+    return sorted(left, key=lambda source: -source.size), rules

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from featstore.encoders.embedder import Embedder
-from featstore.errors import FeatureSpaceError
+from featstore.extract.pipeline import by_set
 from featstore.pixels.grid import PATCH_PX
 from featstore.pixels.patches import PatchCutter, joined
 from featstore.pixels.settings import StainChoice
@@ -17,8 +17,10 @@ from featstore.pixels.survey import survey
 from featstore.slides.reader import ArrayReader
 from featstore.slides.slide import Slide
 from featstore.store import Geometry
-from featstore.store.compatibility import HasFeatures, probe_cosine
-from featstore.store.space import PROBE_COSINE
+from featstore.store.set_names import scale_of
+from featstore.units import ordered_scales
+
+PROBE_ADVICE = "Use the versions of featstore and torch that made it, or write to a new store."
 
 _SLIDES = ((0.61, 1.0, 1.0), (0.83, 1.7, 0.6), (1.0, 0.6, 1.4))  # µm/px, fineness, darkness
 _SIDE_UM = 384
@@ -27,25 +29,15 @@ _STAINS = np.array([[0.62, 0.73, 0.28], [0.16, 0.93, 0.33]], np.float32)
 
 
 def compute_probe(
-    scales: list[str], stain: StainChoice, embedder: Embedder, readers: Executor
+    sets: list[str], stain: StainChoice, embedder: Embedder, readers: Executor
 ) -> dict[str, np.ndarray]:
-    """Per scale, (3, 2048) float32."""
+    """Per feature set, (3, 2048) float32."""
     if stain.method == "staintools":  # it never gives the same pixels twice, so it proves nothing
         stain = replace(stain, method="vahadane")
-    cutter = PatchCutter(scales, stain, embedder.device, readers)
+    cutter = PatchCutter(ordered_scales(map(scale_of, sets)), stain, embedder.device, readers)
     surveys = readers.map(lambda look: survey(_slide(*look), PATCH_PX, stain), _SLIDES)
-    return embedder.exactly(joined(p for found in surveys for p in cutter.cut(found, _CENTER)))
-
-
-def require_probe(store: HasFeatures, probe: dict[str, np.ndarray], who: str) -> None:
-    stored = store.probe
-    for scale in probe:
-        if (cosine := probe_cosine(stored.get(scale), probe[scale])) < PROBE_COSINE:
-            raise FeatureSpaceError(
-                f"{who} does not reproduce the features of {store.name}: at {scale} the "
-                f"probe's cosine is {cosine:.5f}, and {PROBE_COSINE} is needed. Use the versions "
-                "of featstore and torch that made the store, or write to a new store."
-            )
+    patches = joined(p for found in surveys for p in cutter.cut(found, _CENTER))
+    return embedder.exactly(by_set(patches, sets))
 
 
 def _slide(mpp: float, fineness: float, darkness: float) -> Slide:

@@ -3,13 +3,13 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from featstore.extract.bottleneck import advice
 from featstore.pixels.stopwatch import Stopwatch
 
-Status = Literal["extracted", "skipped", "empty", "failed"]
+Status = Literal["extracted", "skipped", "empty", "failed", "removed"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class SlideOutcome:
     error: str | None = None
     notes: tuple[str, ...] = ()
     arithmetic: Mapping[str, str] = field(default_factory=dict)
+    """For each feature set that was written."""
+
+    @property
+    def embeddings(self) -> int:
+        return self.rows * len(self.arithmetic)
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,9 @@ class Progress:
 
 @dataclass
 class Summary:
-    """Each slide's id is in one of the five lists; `unfinished` ones were cut off by a stop.
+    """Each slide's id is in one of the first six lists.
+
+    `unfinished` ones were cut off by a stop, and `removed` ones were left out after a `remove`.
 
     `errors` and `notes` are by slide id. `stages` has seconds, added up over threads.
     """
@@ -50,9 +57,13 @@ class Summary:
     empty: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)
     notes: dict[str, list[str]] = field(default_factory=dict)
     unmatched_annotations: list[str] = field(default_factory=list)
+    feature_sets: list[str] = field(default_factory=list)
+    missing: dict[str, list[str]] = field(default_factory=dict)
+    """For each set of the store that only some slides have, those that lack it."""
     embeddings: int = 0
     seconds: float = 0.0
     devices: list[str] = field(default_factory=list)
@@ -65,16 +76,30 @@ class Summary:
         """Whether every slide, and every annotation file that belongs to one, is in the store."""
         return not (self.errors or self.unfinished)
 
+    def followed_by(self, later: "Summary") -> "Summary":
+        """Of two passes over the same slides. A slide counts under its weightiest outcome."""
+        merged: dict[str, Any] = {}
+        counted: set[str] = set()
+        for status in ("failed", "unfinished", "extracted", "empty", "skipped", "removed"):
+            merged[status] = sorted({*getattr(self, status), *getattr(later, status)} - counted)
+            counted.update(merged[status])
+        for name in ("errors", "notes", "arithmetic"):
+            merged[name] = getattr(later, name) | getattr(self, name)
+        for name in ("feature_sets", "embeddings", "seconds"):
+            merged[name] = getattr(self, name) + getattr(later, name)
+        stages = {name: spent + self.stages[name] for name, spent in later.stages.items()}
+        return replace(later, stages=stages, **merged)
+
 
 class Tally:
     """Counts a job's work, from any thread. File sizes stand in for slides not yet surveyed."""
 
-    def __init__(self, scales: int, listener: Callable[[Progress], None] | None = None) -> None:
+    def __init__(self, listener: Callable[[Progress], None] | None = None) -> None:
         self.outcomes: dict[str, SlideOutcome] = {}
         self.stopwatch = Stopwatch()
         self.workers: dict[str, tuple[str, int]] = {}
         """Each worker's device and encoding threads."""
-        self._scales, self._listener = scales, listener
+        self._listener = listener
         self._open: dict[str, int] = {}  # bytes, of slides that are not surveyed yet
         self._queued: dict[str, int] = {}  # embeddings to come, of slides that are
         self._open_bytes = self._seen_bytes = self._expected = self._encoded = 0
@@ -97,11 +122,11 @@ class Tally:
     def stop_clock(self) -> None:
         self._worked, self._since = self._seconds(), None
 
-    def expect(self, slide: str, locations: int) -> None:
+    def expect(self, slide: str, embeddings: int) -> None:
         with self._lock:
             self._seen_bytes += self._see(slide)
-            self._expected += locations * self._scales
-            self._queued[slide] = locations * self._scales
+            self._expected += embeddings
+            self._queued[slide] = embeddings
 
     def advance(self, slide: str, embeddings: int) -> None:
         with self._lock:
@@ -142,7 +167,7 @@ class Tally:
             getattr(result, outcome.status).append(slide)
             result.arithmetic.update(outcome.arithmetic)
             if outcome.status == "extracted":
-                result.embeddings += outcome.rows * self._scales
+                result.embeddings += outcome.embeddings
             if outcome.error:
                 result.errors[slide] = outcome.error
             if outcome.notes:

@@ -11,7 +11,7 @@ from featstore.encoders.embedder import Embedder
 from featstore.encoders.int8 import calibrate, has_int8
 from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatstoreError, SettingsError, SlideError
-from featstore.extract.recipe import Recipe
+from featstore.extract.pipeline import Pipeline, by_set
 from featstore.pixels.grid import PATCH_PX, spread_order
 from featstore.pixels.inputs import Inputs
 from featstore.pixels.patches import PatchCutter, Patches, joined
@@ -28,35 +28,35 @@ def int8_device(device: str) -> str:
     return "cpu"
 
 
-def quantised(recipe: Recipe, known: FeatureSpace | None, inputs: Inputs) -> Recipe:
+def quantised(pipeline: Pipeline, known: FeatureSpace | None, inputs: Inputs) -> Pipeline:
     """The recipe with ranges: those `known`, or built in, or else measured on the first slides."""
     if not has_int8():
         raise FeatstoreError("--precision int8 needs a CPU with AVX-512 VNNI. Leave it out here.")
     built_in = json.loads(files("featstore.encoders").joinpath("int8_ranges.json").read_bytes())
-    ranges = {scale: built_in.get(encoder.digest) for scale, encoder in recipe.encoders.items()}
-    for scale, stored in known.scales.items() if known else ():
-        if scale in ranges and stored.int8_ranges:
-            ranges[scale] = stored.int8_ranges
+    ranges = {name: built_in.get(encoder.digest) for name, encoder in pipeline.encoders.items()}
+    for name, stored in known.sets.items() if known else ():
+        if name in ranges and stored.int8_ranges:
+            ranges[name] = stored.int8_ranges
     if all(ranges.values()):
-        return recipe.with_ranges(ranges)
-    patches = _sample(recipe, inputs)
-    for scale, encoder in recipe.encoders.items():
-        ranges[scale] = ranges[scale] or calibrate(encoder.tensors, patches[scale])
-    recipe = recipe.with_ranges(ranges)
-    with Embedder(recipe.encoders, pick_device("cpu")) as embedder:
+        return pipeline.with_ranges(ranges)
+    patches = _sample(pipeline, inputs)
+    for name, encoder in pipeline.encoders.items():
+        ranges[name] = ranges[name] or calibrate(encoder.tensors, patches[name])
+    pipeline = pipeline.with_ranges(ranges)
+    with Embedder(pipeline.encoders, pick_device("cpu")) as embedder:
         embedder.check(patches)  # before a store is made for an encoder that int8 would ruin
-    return recipe
+    return pipeline
 
 
-def _sample(recipe: Recipe, inputs: Inputs) -> Mapping[str, torch.Tensor]:
+def _sample(pipeline: Pipeline, inputs: Inputs) -> Mapping[str, torch.Tensor]:
     cut: list[Patches] = []
     count = 0
     with thread_pool(2, "read") as readers:
-        cutter = PatchCutter(recipe.scales, recipe.stain, pick_device("cpu"), readers)
+        cutter = PatchCutter(pipeline.scales, pipeline.stain, pick_device("cpu"), readers)
         for source in sorted(inputs.sources, key=lambda source: source.id):
             try:
                 with open_slide(source.path, mpp=source.mpp, fallback_mpp=inputs.mpp) as slide:
-                    found = survey(slide, PATCH_PX, recipe.stain)
+                    found = survey(slide, PATCH_PX, pipeline.stain)
                     centers = found.centers[spread_order(found.centers)[:_PER_SLIDE]]
                     cut += cutter.cut(found, centers)
             except (SlideError, OSError):
@@ -68,4 +68,4 @@ def _sample(recipe: Recipe, inputs: Inputs) -> Mapping[str, torch.Tensor]:
             "--precision int8 has to measure this encoder on real tissue, and found none. "
             "Start with some readable slides, or give --like a store that has its ranges."
         )
-    return joined(cut)
+    return by_set(joined(cut), pipeline.sets)

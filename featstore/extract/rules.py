@@ -1,14 +1,17 @@
 """What a job asks of each slide, and whether a finished slide already meets that."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from featstore.errors import DamagedStoreError, SlideError
 from featstore.pixels.grid import PATCH_PX
 from featstore.pixels.tissue import TISSUE_RULE
 from featstore.slides.discovery import SlideSource
 from featstore.store import SlideRecord, StoredSlide
+from featstore.store.records import CENTERS, Sampling
+from featstore.units import Microns
 
 ELSEWHERE = "Give this slide another id, or write to a new store."
 REPAIRED = "It was damaged in the store, and is repaired."
@@ -16,22 +19,45 @@ REPAIRED = "It was damaged in the store, and is repaired."
 
 @dataclass(frozen=True)
 class Rules:
-    """`mpp` stands in for a missing or implausible one.
+    """`sets` are those to write, and `mpp` stands in for a missing or implausible one.
 
+    With `keep_grid`, a finished slide gains sets on its own locations, whatever their stride.
     With `repair` every finished slide is read against its checksums; without, only one whose files
     are missing or were written after its record. Slides in `redo` are replaced whatever they hold.
+    `others` has, by fingerprint, the ids of the store's slides that this job does not name.
     """
 
-    stride_um: int = PATCH_PX
+    sets: tuple[str, ...]
+    stride_um: Microns
     regions_only: bool = False
     mpp: float | None = None
+    keep_grid: bool = False
+    add: bool = False
     repair: bool = False
+    restore: bool = False
     redo: frozenset[str] = frozenset()
+    others: Mapping[str, str] = field(default_factory=dict)
+
+    def missing(self, record: SlideRecord) -> list[str]:
+        return [name for name in self.sets if record.rows and name not in record.arrays]
+
+    def grid_in(self, record: SlideRecord) -> tuple[str, Sampling] | None:
+        """The grid of a finished slide that this job's sets belong on, if it has one."""
+        own = [record.grid_of(name) for name in self.sets if name in record.arrays]
+        grids = {CENTERS: record.sampling} | {name: g.sampling for name, g in record.grids.items()}
+        for name in (*own, *grids):
+            if (had := grids[name]) is None:
+                continue
+            fits = self.keep_grid or had.stride_um == self.stride_um
+            if name in own or (fits and (had.regions or not self.regions_only)):
+                return name, had
+        return None
 
     def sampling_difference(self, record: SlideRecord) -> str | None:
         """How a finished slide was sampled, if these rules would sample it otherwise."""
-        had = record.sampling
-        if had is None:
+        own = (record.sampling_of(name) for name in self.sets if name in record.arrays)
+        had = next(own, None) if record.rows or self.add else record.sampling
+        if had is None or (self.add and (self.keep_grid or had.stride_um == self.stride_um)):
             return None
         if had.stride_um != self.stride_um:
             return (
@@ -73,7 +99,7 @@ class Rules:
     def leave_alone(self, source: SlideSource, slide: StoredSlide) -> bool:
         """Whether a glance shows that there is nothing to do. If not, the slide's task decides."""
         record = slide.record
-        if source.annotation or self.repair or source.id in self.redo:
+        if source.annotation or self.repair or source.id in self.redo or self.missing(record):
             return False
         with suppress(OSError):
             return (

@@ -8,7 +8,14 @@ import numpy as np
 
 from featstore.annotations import AnnotationError, read_outlines
 from featstore.annotations.adding import replace_outlines
-from featstore.errors import DamagedStoreError, FeatstoreError, SlideError, StoreError
+from featstore.errors import (
+    DamagedStoreError,
+    FeatstoreError,
+    SlideError,
+    StoreError,
+    UnknownNameError,
+    WithdrawnError,
+)
 from featstore.extract.encoding import DeviceError, Rows, Stopped
 from featstore.extract.progress import SlideOutcome, Status
 from featstore.extract.rules import ELSEWHERE, REPAIRED, Rules, another_file
@@ -20,9 +27,9 @@ from featstore.pixels.tissue import MASK_MPP, TISSUE_RULE
 from featstore.slides.discovery import SlideSource
 from featstore.slides.reader import Box, Pixels, Reader
 from featstore.slides.slide import open_slide
-from featstore.store import Geometry, Outline, SlideRecord, Store
+from featstore.store import Geometry, Outline, SlideRecord, Store, arrays, withdrawals
 from featstore.store.documents import outlines_digest
-from featstore.store.records import Sampling
+from featstore.store.records import CENTERS, Sampling
 from featstore.store.regions import inside
 
 
@@ -45,22 +52,34 @@ class SlideTask:
         self._outline_error: str | None = None
         self._notes: list[str] = []
         self._fingerprint = self._stamp = ""
+        self._id = source.id  # in the store, where `rename` may have given it another
+        self._sampling: Sampling | None = None
         self._claimed = False
         self._redo: str | None = None
         self._old: SlideRecord | None = None
+
+    @property
+    def sets(self) -> list[str]:
+        """Those to encode: all, unless a sound slide only lacks some."""
+        return (
+            self._rules.missing(self._old) if self._old and not self._redo else [*self._rules.sets]
+        )
 
     def close(self) -> None:
         self._held.close()
 
     def begin(self, stain: StainChoice) -> Survey | SlideOutcome | None:
-        """What to encode; or how the slide ended without that; or `None` if another job has it."""
+        """What to encode; or how the slide ended without that; or `None` to ask again later."""
         try:
             if (record := self._finished()) is None:
+                claimed = self._id
                 if not self._claim():
                     return None
                 record = self._finished()  # another job may have ended just now
+                if self._id != claimed:
+                    return None
             return self._skip(record) if record else self._survey(stain)
-        except Stopped:
+        except (Stopped, UnknownNameError):  # the second after a `remove` or `rename` just now
             return None
         except Exception as error:
             return self.fail(error)
@@ -77,22 +96,22 @@ class SlideTask:
                 raise SlideError(
                     "It changed while it was read. Try again once it is fully written."
                 )
-        except (SlideError, OSError) as error:
+            record = self._record(found, rows)
+            values = {
+                "mask": found.overview.mask.view(np.uint8),
+                "thumbnail": found.overview.thumbnail,
+            }
+            if kept := int(rows.kept.sum()):
+                values |= {CENTERS: found.level0_centers[rows.kept], **features}
+            with self._clock("writing"):
+                self._notes += filter(None, [self._redo])
+                if self._old and self._extends():
+                    self._extend(self._old, record, values)
+                else:
+                    self._replace(record, values)
+                self._keep_outlines()
+        except (SlideError, OSError, WithdrawnError) as error:
             return self.fail(error)
-        record = self._record(found, rows)
-        values = {"mask": found.overview.mask.view(np.uint8), "thumbnail": found.overview.thumbnail}
-        if kept := int(rows.kept.sum()):
-            values |= {"centers": found.level0_centers[rows.kept], **features}
-        with self._clock("writing"):
-            drawn: list[Outline] = []
-            if self._redo:  # only now, so that a failed repair loses nothing more
-                self._notes.append(self._redo)
-                if self._fits(record.geometry):
-                    with suppress(DamagedStoreError):
-                        drawn = self._store[record.id].outlines
-                self._store.discard(record.id)
-            self._store.commit(record, values, () if self._rules.regions_only else drawn)
-            self._keep_outlines()
         if record.dropped or found.overview.damage:
             self._notes.append(
                 f"Part of the image is corrupt: {record.dropped} location(s) dropped."
@@ -101,13 +120,55 @@ class SlideTask:
             self._notes.append(f"Stain fit: {found.stain.fallback}.")
         status: Status = "extracted" if kept else "empty"
         notes = tuple(self._notes)
-        return SlideOutcome(record.id, status, kept, self._outline_error, notes, record.arithmetic)
+        return SlideOutcome(
+            self.source.id, status, kept, self._outline_error, notes, record.arithmetic
+        )
+
+    def _extends(self) -> bool:
+        """Whether the slide keeps other sets, so that it must be changed in place."""
+        old = self._old
+        if old is None or not old.rows or not self._redo:
+            return bool(old and old.rows)
+        return old.fingerprint == self._fingerprint and not {*old.sets} <= {*self._rules.sets}
+
+    def _replace(self, record: SlideRecord, values: dict[str, np.ndarray]) -> None:
+        drawn: list[Outline] = []
+        if self._redo:  # only now, so that a failed repair loses nothing more
+            if self._fits(record.geometry):
+                with suppress(DamagedStoreError):
+                    drawn = self._store[record.id].outlines
+            if self._old and (lost := sorted({*self._old.sets} - {*self._rules.sets})):
+                self._notes.append(f"It no longer has {', '.join(lost)}, made from the old file.")
+            self._store.discard(record.id)
+        outlines = () if self._rules.regions_only else drawn
+        self._store.commit(record, values, outlines, restore=self._rules.restore)
+
+    def _extend(self, old: SlideRecord, new: SlideRecord, values: dict[str, np.ndarray]) -> None:
+        new = arrays.listed(new, values)
+        record, taken = old.joined(new)
+        if self._redo:  # what all sets share may be the damaged part
+            shared = {name: new.arrays[name] for name in ("mask", "thumbnail")}
+            pictures = {"mask_mpp": new.mask_mpp, "thumbnail_mpp": new.thumbnail_mpp}
+            record = record.model_copy(update=pictures | {"arrays": record.arrays | shared})
+            taken |= {name: name for name in shared} | {record.grid_of(new.sets[0]): CENTERS}
+        record = record.model_copy(update={"stamp": new.stamp, "patient": new.patient})
+        self._store.extend(record, arrays.to_files({n: values[own] for n, own in taken.items()}))
+        if self._redo:
+            try:
+                self._store[record.id].check_arrays()
+            except DamagedStoreError as error:
+                raise SlideError(
+                    "It is damaged in a feature set that this run does not compute. To repair all, "
+                    "run it again with --like and the store's own path."
+                ) from error
 
     def fail(self, error: Exception) -> SlideOutcome:
+        if isinstance(error, WithdrawnError):
+            return SlideOutcome(self.source.id, "removed")
         if isinstance(error, StoreError | DeviceError):
             raise error  # a full disk, say: every other slide would fail too
         reason = reason_for(error)
-        self._store.note_failure(self.source.id, reason)
+        self._store.note_failure(self._id, reason)
         # A library's own words may hold a path, so they are shown and not stored.
         detail = None if isinstance(error, SlideError | OSError) else f"({error})"
         message = " ".join(
@@ -116,16 +177,19 @@ class SlideTask:
         return SlideOutcome(self.source.id, "failed", error=message)
 
     def _finished(self) -> SlideRecord | None:
-        """The slide's record, unless the slide is absent or has to be written again."""
-        self._store.forget(self.source.id)
+        """The slide's record, unless the slide is absent, lacks a set or has to be redone."""
+        store, self._old, self._redo = self._store, None, None
         try:
-            self._old = self._store.record(self.source.id)
-            self._redo = None
-            if self._old:
-                self._redo = self._rules.reason_to_redo(self.source, self._store[self.source.id])
+            renaming = store.renaming(self.source.id)
+            moved = renaming and renaming.fingerprint == self.source.fingerprint()
+            self._id = renaming.id if renaming and moved else self.source.id
+            store.forget(self._id)
+            if old := store.record(self._id):
+                self._old = old
+                self._redo = self._rules.reason_to_redo(self.source, store[self._id])
         except DamagedStoreError:
             self._redo = REPAIRED
-        return None if self._redo else self._old
+        return None if self._redo or self.sets else self._old
 
     def _skip(self, record: SlideRecord) -> SlideOutcome | None:
         self._read_outlines(record.geometry)
@@ -144,7 +208,7 @@ class SlideTask:
                     self._store.amend(record.id, stamp=stamp, patient=patient)
         self._keep_outlines()
         return SlideOutcome(
-            record.id, "skipped", record.rows, self._outline_error, tuple(self._notes)
+            self.source.id, "skipped", record.rows, self._outline_error, tuple(self._notes)
         )
 
     def _fits(self, geometry: Geometry) -> bool:
@@ -154,7 +218,7 @@ class SlideTask:
 
     def _claim(self) -> bool:
         if not self._claimed:
-            self._claimed = self._held.enter_context(self._store.claim(self.source.id, wait=False))
+            self._claimed = self._held.enter_context(self._store.claim(self._id, wait=False))
         return self._claimed
 
     def _survey(self, stain: StainChoice) -> Survey:
@@ -165,6 +229,8 @@ class SlideTask:
         )
         with self._clock("reading"):
             self._stamp, self._fingerprint = self.source.stamp(), self.source.fingerprint()
+            if old is None and not self._redo:
+                self._require_new()
             slide = open_slide(self.source.path, mpp=self.source.mpp, fallback_mpp=fallback)
         slide = replace(
             self._held.enter_context(slide), reader=_Stoppable(slide.reader, self._stop)
@@ -175,9 +241,16 @@ class SlideTask:
         if rules.mpp and not slide.geometry.mpp_overridden and abs(own / rules.mpp - 1) > 0.01:
             self._notes.append(f"It keeps its own {own:.4g} µm/px; a --manifest can replace that.")
         self._read_outlines(slide.geometry)
+        if old and self._extends() and (grid := rules.grid_in(old)):
+            name, self._sampling = grid
+            with suppress(DamagedStoreError):  # then the same survey gives them again
+                centers = np.rint(self._store[old.id].array(name) * old.geometry.mpp).astype(
+                    np.int64
+                )
+                return survey(slide, self._sampling.stride_um, stain, self._clock, centers=centers)
         if rules.regions_only and not self._outlines:
             raise SlideError("It has no usable outlines, which --regions-only needs.")
-        found = survey(slide, rules.stride_um, stain, self._clock)
+        found = survey(slide, (self._sampling or rules).stride_um, stain, self._clock)
         if not (rules.regions_only and self._outlines):
             return found
         outlined = inside(self._outlines, found.level0_centers)
@@ -185,19 +258,30 @@ class SlideTask:
             raise SlideError("No tissue location lies in its outlines. See `featstore preview`.")
         return replace(found, centers=found.centers[outlined])
 
+    def _require_new(self) -> None:
+        source, rules = self.source, self._rules
+        barring = withdrawals.barring(source.id, self._fingerprint, source.patient, None)
+        withdrawals.admit(self._store.files, source.id, barring, restore=rules.restore)
+        if other := rules.others.get(self._fingerprint):
+            raise SlideError(
+                f"The store already has this file as {other}. To give it the id {source.id}, "
+                "use `featstore rename`."
+            )
+
     def _record(self, found: Survey, rows: Rows) -> SlideRecord:
-        stride = self._rules.stride_um
+        stride = (self._sampling or self._rules).stride_um
         # Damage may also have hidden tissue from the mask, so each grid point in it counts.
         dropped = {point for box in found.overview.damage for point in centers_within(box, stride)}
         dropped |= set(map(tuple, found.centers[~rows.kept].tolist()))
         regions = outlines_digest(self._outlines or []) if self._rules.regions_only else None
         return SlideRecord(
-            id=self.source.id,
+            id=self._id,
             status="done" if rows.kept.any() else "empty",
             fingerprint=self._fingerprint,
             stamp=self._stamp,
             geometry=found.canvas.slide.geometry,
-            sampling=Sampling(stride_um=stride, tissue_rule=TISSUE_RULE, regions=regions),
+            sampling=self._sampling
+            or Sampling(stride_um=stride, tissue_rule=TISSUE_RULE, regions=regions),
             stain=found.stain,
             arithmetic=rows.arithmetic if rows.kept.any() else {},
             dropped=len(dropped),
@@ -219,9 +303,7 @@ class SlideTask:
     def _keep_outlines(self) -> None:
         if self._outlines is not None and self.source.annotation:
             try:
-                replace_outlines(
-                    self._store, self.source.id, self._outlines, self.source.annotation
-                )
+                replace_outlines(self._store, self._id, self._outlines, self.source.annotation)
             except AnnotationError as error:
                 self._outline_error = str(error)
 

@@ -29,6 +29,8 @@ def find_copies(slides: Sequence[StoredSlide], sets: Sequence[str], keys: Keys) 
         return connected(tags)
     name = sets[-1]
     having = [at for at, slide in enumerate(slides) if name in slide.record.arrays]
+    for at in having:
+        tags[at].append(slides[at].record.arrays[name].checksum)
     distinct = list({slides[at].record.arrays[name].checksum: at for at in having}.values())
     groups, pairs = connected(tags), []
     for i, j in similar_pairs([sketch_of(slides[at], name) for at in distinct], _CANDIDATE_TOKENS):

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from featstore.patient_ids import patient_key
 from featstore.tables.columns import TableError, read_table
-from featstore.tables.patients import patient_key
 from featstore.text import normalise
 
 KeyFiles = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

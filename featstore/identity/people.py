@@ -7,14 +7,8 @@ from dataclasses import dataclass
 from featstore.identity.copies import find_copies
 from featstore.identity.groups import connected
 from featstore.identity.keys import Keys
+from featstore.patient_ids import is_universal, own_id, patient_digest, patient_key, pseudonym_stem
 from featstore.store import StoredSlide
-from featstore.tables.patients import (
-    is_universal,
-    own_id,
-    patient_digest,
-    patient_key,
-    pseudonym_stem,
-)
 from featstore.text import normalise
 
 _SLIDE_PSEUDONYM = re.compile(r"s-[0-9a-f]{12}")  # a table may give it as the patient

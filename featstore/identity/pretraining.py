@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from featstore.patient_ids import patient_digest
 from featstore.store.records import Header, SlideRecord
-from featstore.tables.patients import patient_digest
 
 
 def seen_in_pretraining(header: Header) -> Callable[[SlideRecord, str | None], bool]:

@@ -18,7 +18,7 @@ from featstore.pixels.survey import Survey
 from featstore.slides.reader import WHITE, Box
 from featstore.stain.apply import Repainter
 from featstore.stain.reference import StainToolsNormaliser
-from featstore.store.space import scale_mpp
+from featstore.units import scale_mpp
 
 _TILE = 896  # µm
 _BAND = 16  # tiles: a slide is swept in bands this wide, so the tiles held do not grow with it

@@ -8,7 +8,8 @@ from typing import cast
 from featstore.errors import FeatureSpaceError, SettingsError
 from featstore.stain.fit import DEFAULT_TARGET, fit_target
 from featstore.store.records import Pretraining
-from featstore.store.space import ScaleChoice, StainMethod, Stains, ordered_scales, same_target
+from featstore.store.space import StainMethod, Stains, same_target
+from featstore.units import ScaleChoice, ordered_scales
 
 SCALES = ("2.5x", "5x", "10x")
 MAX_OVERLAP = 0.9

@@ -31,12 +31,19 @@ class Survey:
 
 
 def survey(
-    slide: Slide, stride_um: int, stain: StainChoice, clock: Stopwatch | None = None
+    slide: Slide,
+    stride_um: int,
+    stain: StainChoice,
+    clock: Stopwatch | None = None,
+    *,
+    centers: np.ndarray | None = None,
 ) -> Survey:
+    """With `centers`, those are the locations, wherever the mask finds tissue."""
     clock, canvas = clock or Stopwatch(), Canvas(slide)
     with clock("reading"):
         seen = overview(slide)
-        centers = grid.locations(seen.mask, slide.size_um, stride_um)
+        if centers is None:
+            centers = grid.locations(seen.mask, slide.size_um, stride_um)
     if seen.damage and not len(centers):
         raise SlideError("Its image data is corrupt, and the rest shows no tissue. Copy it again.")
     fit = None

@@ -26,7 +26,7 @@ from featstore.pretrain.sampling import neighbors_of
 from featstore.pretrain.sources import Source
 from featstore.storage.folder import Folder
 from featstore.store import documents
-from featstore.store.space import scale_mpp
+from featstore.units import scale_mpp
 from featstore.validated import Frozen
 
 _SHAPE = (3, CACHED_PX, CACHED_PX)

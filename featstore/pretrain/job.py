@@ -20,7 +20,7 @@ from featstore.pretrain.run import PretrainResult, Run
 from featstore.pretrain.sources import excluded_by, open_sources
 from featstore.storage.outputs import check_folder
 from featstore.store.documents import digest
-from featstore.store.space import ScaleChoice
+from featstore.units import ScaleChoice
 
 
 def pretrain(

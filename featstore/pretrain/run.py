@@ -13,6 +13,7 @@ import numpy as np
 from featstore.encoders.threads import thread_pool
 from featstore.encoders.weights import Encoder
 from featstore.errors import FeatstoreError, StoreError
+from featstore.patient_ids import patient_digest
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.survey import Survey
 from featstore.pretrain.cache import PATCH_BYTES, CachedPatches, CacheEntry, PatchCache, reading
@@ -22,9 +23,8 @@ from featstore.pretrain.network import Network
 from featstore.pretrain.sampling import NONE, side_by_side
 from featstore.pretrain.sources import Source, failure
 from featstore.store.records import Pretraining
-from featstore.store.space import scale_mpp
-from featstore.tables.patients import patient_digest
 from featstore.text import duration
+from featstore.units import scale_mpp
 
 _ENCODER_BYTES, _CHECKPOINT_BYTES = 95e6, 2 * 490e6  # the old checkpoint, and the next one
 

@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from featstore.patient_ids import patient_key, tcga_barcode
 from featstore.pixels.grid import PATCH_PX
 from featstore.pixels.inputs import Inputs
 from featstore.pixels.settings import PathLike
 from featstore.pixels.survey import reason_for
 from featstore.slides.discovery import SlideSource
 from featstore.slides.slide import Slide, open_slide
-from featstore.store.space import scale_mpp
 from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
-from featstore.tables.patients import patient_key
-from featstore.tables.slide_ids import SlideNames, tcga_barcode
+from featstore.tables.slide_ids import SlideNames
 from featstore.text import some
+from featstore.units import scale_mpp
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from featstore.store.creation import create_store
 from featstore.store.health import StoreInfo, Verification, info, verify
 from featstore.store.records import Geometry, Outline, SlideRecord
 from featstore.store.slide import StoredSlide
-from featstore.store.space import FeatureSpace, scale_name
+from featstore.store.space import FeatureSpace
 from featstore.store.store import Store, StoreLike, open_store
 
 __all__ = [
@@ -20,6 +20,5 @@ __all__ = [
     "create_store",
     "info",
     "open_store",
-    "scale_name",
     "verify",
 ]

@@ -16,7 +16,7 @@ import xxhash
 
 from featstore.errors import DamagedStoreError
 from featstore.storage.files import METADATA, Files
-from featstore.store.records import ArrayRecord
+from featstore.store.records import ArrayRecord, SlideRecord
 from featstore.store.sketch import sketch
 
 MAX_CHUNK_ROWS = 1024
@@ -37,6 +37,11 @@ def describe(values: np.ndarray) -> ArrayRecord:
     described = {"shape": values.shape, "dtype": values.dtype.name, "checksum": checksum(values)}
     features = values.dtype == np.float16
     return ArrayRecord.model_validate(described | {"sketch": sketch(values) if features else None})
+
+
+def listed(record: SlideRecord, values: Mapping[str, np.ndarray]) -> SlideRecord:
+    """The record with these as its arrays."""
+    return record.model_copy(update={"arrays": {name: describe(v) for name, v in values.items()}})
 
 
 def chunk_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

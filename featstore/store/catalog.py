@@ -5,8 +5,8 @@ from contextlib import suppress
 from featstore.errors import DamagedStoreError, StoreError
 from featstore.storage.files import MANIFEST, METADATA, Files
 from featstore.store import documents, limits
-from featstore.store.layout import PENDING, key_label, slide_key
-from featstore.store.records import Failure, Header, Pack, SlideRecord
+from featstore.store.layout import PENDING, RENAMED, key_label, renaming_file, slide_key
+from featstore.store.records import Failure, Header, Pack, Renaming, SlideRecord
 from featstore.store.slide import damaged
 
 
@@ -14,7 +14,16 @@ class Catalog:
     """The records of a store. No array is read here."""
 
     def __init__(self, files: Files) -> None:
-        data = files.read(METADATA)
+        self._files = files
+        self._records: dict[str, SlideRecord] = {}
+        self._header_data: bytes | None = b""
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read the header again, which `extract --add`, `remove` and `rename` may have changed."""
+        files = self._files
+        if (data := files.read(METADATA)) == self._header_data and data:
+            return
         if data is None and files.exists(MANIFEST):
             raise StoreError(f"{files.name} is a model, and a store is needed here.")
         if data is None:
@@ -32,8 +41,7 @@ class Catalog:
                 f"{error}. The store is damaged, or featstore did not write it. "
                 "Check the path, or copy the store again from its source."
             ) from error
-        self._files = files
-        self._records: dict[str, SlideRecord] = {}  # only a repair changes a record
+        self._header_data, self._records = data, {}
         self._pack = pack = self.header.pack or Pack(slides=[], outlined=[])
         self._packed = {slide_key(slide) for slide in pack.slides if slide.strip()}
         self._outlined = set(pack.outlined)
@@ -42,11 +50,17 @@ class Catalog:
         """A slide's record, or `None` if the slide is not finished."""
         return self._record(slide_key(slide_id))
 
+    def record_at(self, key: str) -> SlideRecord | None:
+        """The record in a slide's folder, read afresh."""
+        self._records.pop(key, None)
+        return self._record(key)
+
     def records(self, damage: dict[str, str] | None = None) -> list[SlideRecord]:
         """All finished slides, empty ones too, sorted by id.
 
         A damaged record raises, unless `damage` is given to collect the reasons by slide.
         """
+        self.refresh()
         found = []
         keys = sorted({*self._files.children("slides"), *self._packed} - {METADATA})
         unread = [key for key in keys if key not in self._records]
@@ -62,7 +76,25 @@ class Catalog:
                 if damage is None:
                     raise
                 damage[key_label(key)] = str(error)
+        # A `rename` commits the new id before it deletes the old one.
+        if renamed := {f"{RENAMED}/{name}" for name in self._files.children(RENAMED)}:
+            old = {r.id for r in found if renaming_file(r.id) in renamed and self._moved(r)}
+            found = [record for record in found if record.id not in old]
         return sorted(found, key=lambda record: record.id)
+
+    def renaming(self, old_id: str) -> Renaming | None:
+        """What `rename` made of the slide that had this id, if that slide is still there."""
+        path = renaming_file(old_id)
+        if (data := self._files.read(path)) is None:
+            return None
+        renaming = documents.decode(data, Renaming, path)
+        self.forget(renaming.id)
+        record = self.record(renaming.id)
+        return renaming if record and record.fingerprint == renaming.fingerprint else None
+
+    def _moved(self, record: SlideRecord) -> bool:
+        renaming = self.renaming(record.id)
+        return renaming is not None and renaming.fingerprint == record.fingerprint
 
     def failures(self) -> dict[str, str]:
         """The slides whose last extraction failed, with the reasons."""
@@ -86,7 +118,8 @@ class Catalog:
     def read(self, name: str) -> bytes:
         """One of `attachments`."""
         data = self._files.read(name) if name in self._pack.files else None
-        if data is None or documents.checksum(data) != self._pack.files[name]:
+        known = self._pack.files.get(name), self._pack.replaced.get(name)
+        if data is None or documents.checksum(data) not in known:
             raise DamagedStoreError(
                 f"{name} in {self._files.name} is missing or altered. Copy it again from its "
                 "source, and make any changes of your own in a copy of that file."
@@ -98,8 +131,8 @@ class Catalog:
         self._records.pop(slide_key(slide_id), None)
 
     def _record(self, key: str, data: bytes | None = None) -> SlideRecord | None:
-        if key in self._records:
-            return self._records[key]
+        if known := self._records.get(key):
+            return known
         try:
             record = self._read_record(key, data)
         except DamagedStoreError as error:

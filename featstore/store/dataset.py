@@ -19,14 +19,14 @@ class BagDataset(torch.utils.data.Dataset):
     def __init__(
         self,
         slides: Sequence[StoredSlide],
-        scale: str,
+        feature_set: str,
         labels: Mapping[str, Any] | None,
         region: str | None,
     ) -> None:
         region = resolve_region(slides, region)
         found = ((slide, rows_in_region(slide, region)) for slide in slides)
         self._bags = [(slide, rows) for slide, rows in found if rows is not None and rows.any()]
-        self._scale, self._labels = scale, labels
+        self._set, self._labels = feature_set, labels
         self.slide_ids = [slide.id for slide, _ in self._bags]
 
     def __len__(self) -> int:
@@ -34,7 +34,7 @@ class BagDataset(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         slide, rows = self._bags[index]
-        features = slide.features(self._scale, np.float16)
+        features = slide.features(self._set, np.float16)
         bag = {
             "slide": slide.id,
             "features": torch.from_numpy(features if rows.all() else features[rows]).float(),

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import xxhash
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from featstore.errors import DamagedStoreError, StoreError
+from featstore.errors import DamagedStoreError, FeatureSpaceError, StoreError
 from featstore.store.records import FORMAT_VERSION, Outline
+from featstore.text import some
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -45,14 +46,27 @@ def decode(data: bytes, kind: type[Record], where: str) -> Record:
         attributes = group["attributes"]
         content = attributes["featstore"]
         # Before the checksum, which a later format may compute in another way.
-        if (version := content.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+        field = kind.model_fields.get("format_version")
+        latest = field.default if field else FORMAT_VERSION
+        if (version := content.get("format_version", latest)) > latest:
             raise StoreError(
                 f"{where} has format version {version}, and this release reads up to "
-                f"version {FORMAT_VERSION}. Upgrade featstore to open it."
+                f"version {latest}. Upgrade featstore to open it."
             )
         is_group = group["zarr_format"] == 3 and group["node_type"] == "group"
         if not is_group or attributes["checksum"] != digest(content):
             raise DamagedStoreError(f"{where} fails its checksum")
         return kind.model_validate(content)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        refuse_unknown_fields(error, where)
         raise DamagedStoreError(f"{where} is not a readable featstore record") from error
+
+
+def refuse_unknown_fields(error: Exception, where: str) -> None:
+    """Says so if a record failed to load because a later release wrote its recipe."""
+    problems = error.errors() if isinstance(error, ValidationError) else []
+    if names := {str(p["loc"][-1]) for p in problems if p["type"] == "extra_forbidden"}:
+        raise FeatureSpaceError(
+            f"The feature space of {where} has a field that this release does not know "
+            f"({some(sorted(names))}), and which may change the features. Upgrade featstore."
+        ) from error

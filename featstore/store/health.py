@@ -1,7 +1,8 @@
 """What a store holds, and whether it is whole."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from featstore.errors import DamagedStoreError, ModelError
@@ -9,6 +10,7 @@ from featstore.store.models import ModelFiles, open_store_or_model
 from featstore.store.records import SlideRecord
 from featstore.store.space import FeatureSpace
 from featstore.store.store import Store, StoreLike, open_store
+from featstore.text import some
 from featstore.validated import Frozen
 
 
@@ -18,6 +20,9 @@ class StoreInfo(Frozen):
     format_version: int
     space: FeatureSpace
     scales: list[str]
+    feature_sets: list[str]
+    missing: dict[str, list[str]]
+    """For each feature set that only some slides have, those that lack it."""
     slides: int
     locations: int
     rows: dict[str, int]
@@ -38,7 +43,13 @@ class Verification(Frozen):
 
 
 def info(store: StoreLike) -> StoreInfo:
-    """Summarise a store from its records, without reading any array."""
+    """Summarise a store from its records, without reading any array.
+
+    Parameters
+    ----------
+    store
+        A folder, a zip, an s3:// URL or an open store.
+    """
     store = open_store(store)
     damaged: dict[str, str] = {}
     records = store.records(damaged)
@@ -47,6 +58,8 @@ def info(store: StoreLike) -> StoreInfo:
         format_version=store.header.format_version,
         space=store.space,
         scales=store.scales,
+        feature_sets=store.feature_sets,
+        missing=missing_sets(records, store.feature_sets),
         slides=len(rows),
         locations=sum(rows.values()),
         rows=rows,
@@ -57,8 +70,31 @@ def info(store: StoreLike) -> StoreInfo:
     )
 
 
+def missing_sets(records: Sequence[SlideRecord], sets: Iterable[str]) -> dict[str, list[str]]:
+    """For each of the sets that some slides with tissue lack, their ids."""
+    lacking = {name: [r.id for r in records if r.rows and name not in r.arrays] for name in sets}
+    return {name: slides for name, slides in lacking.items() if slides}
+
+
+def describe_missing(missing: Mapping[str, Sequence[str]]) -> list[str]:
+    """A sentence for each group of sets that the same slides lack."""
+    groups = defaultdict(list)
+    for name, slides in missing.items():
+        groups[tuple(slides)].append(name)
+    return [
+        f"{len(slides):,} slide(s) ({some(slides, 3)}) lack {', '.join(names)}."
+        for slides, names in groups.items()
+    ]
+
+
 def verify(store: StoreLike) -> Verification:
-    """Read all of a store or model against its checksums, and name each damaged slide."""
+    """Read all of a store or model against its checksums, and name each damaged slide.
+
+    Parameters
+    ----------
+    store
+        A store or a model: a folder, a zip, an s3:// URL or an open store.
+    """
     opened = open_store_or_model(store.reopened() if isinstance(store, Store) else store)
     problems = _damaged_attachments(opened)
     if isinstance(opened, ModelFiles):

@@ -9,6 +9,7 @@ from featstore.errors import SettingsError
 
 GROUPS = ("slides", "outlines", "failures", "claims", "probe")
 PENDING = "pending"
+REMOVED, RENAMED = "removed", "renamed"
 OUTLINES = "outlines.json"
 LABELS = "labels.csv"
 
@@ -26,9 +27,14 @@ def slide_key(slide_id: str) -> str:
     return key
 
 
-def encoder_file(scale: str) -> str:
-    """Where a packed store or model keeps a scale's weights."""
-    return f"encoders/{scale}.safetensors"
+def encoder_file(name: str) -> str:
+    """Where a packed store or model keeps the weights of a feature set."""
+    return f"encoders/{name}.safetensors"
+
+
+def renaming_file(old_id: str) -> str:
+    """Named by a digest, since a mistyped id may say more than it should."""
+    return f"{RENAMED}/{xxhash.xxh3_128_hexdigest(slide_key(old_id).encode())}"
 
 
 def key_label(key: str) -> str:

@@ -2,7 +2,8 @@
 
 import math
 
-from featstore.store.records import ArrayRecord, Header, SlideRecord
+from featstore.store.records import CENTERS, ArrayRecord, Header, SlideRecord
+from featstore.store.set_names import is_set_name
 from featstore.store.space import FeatureSpace
 
 MAX_PICTURE_BYTES = 2**28
@@ -13,15 +14,18 @@ _PICTURES = {"mask": (), "thumbnail": (3,)}  # what follows height and width in 
 
 def slide_fault(record: SlideRecord, space: FeatureSpace) -> str | None:
     """Why the slide's arrays cannot be what the record says, if they cannot."""
-    rows, wanted = record.rows, {}
-    if rows:
-        wanted = {name: ((rows, scale.dim), "float16") for name, scale in space.scales.items()}
-        wanted["centers"] = (rows, 2), "float64"
-    if missing := wanted.keys() - record.arrays.keys():
-        return f"its record lists no {min(missing)} array"
+    wanted: dict[str, tuple[tuple[int, int], str]] = {}
+    for grid in (CENTERS, *record.grids) if record.sets or record.rows else ():
+        if grid not in record.arrays:
+            return f"its record lists no {grid} array"
+        wanted[grid] = (record.arrays[grid].shape[0], 2), "float64"
+    for name in space.sets.keys() & record.sets:
+        wanted[name] = (wanted[record.grid_of(name)][0][0], space.sets[name].dim), "float16"
     for name, array in record.arrays.items():
         if name in _PICTURES:
             fits = _is_picture(array, _PICTURES[name])
+        elif is_set_name(name) and name not in space.sets:
+            fits = array.dtype == "float16"  # just added or removed, and never read
         else:
             fits = (array.shape, array.dtype) == wanted.get(name)
         if not fits:
@@ -31,8 +35,8 @@ def slide_fault(record: SlideRecord, space: FeatureSpace) -> str | None:
 
 def header_fault(header: Header) -> str | None:
     for name, array in header.probe.items():
-        scale = header.space.scales.get(name)
-        fits = scale and array.shape[1:] == (scale.dim,) and array.shape[0] <= MAX_PROBE_ROWS
+        recipe = header.space.sets.get(name)
+        fits = recipe and array.shape[1:] == (recipe.dim,) and array.shape[0] <= MAX_PROBE_ROWS
         if not fits or array.dtype != "float32":
             return f"declares a probe at {name} as {array.dtype} of shape {array.shape}"
     return None

@@ -11,14 +11,15 @@ from pydantic import Field
 from featstore.errors import ModelError
 from featstore.storage.files import MANIFEST, Files
 from featstore.storage.places import Location, files_at
-from featstore.store.documents import checksum, digest
+from featstore.store.documents import checksum, digest, refuse_unknown_fields
 from featstore.store.records import FileName
-from featstore.store.space import FeatureSpace, ScaleName, ordered_scales
+from featstore.store.set_names import SetName
+from featstore.store.space import FeatureSpace
 from featstore.store.store import Store, StoreLike
 from featstore.validated import Frozen
 
 FORMAT = "featstore-model"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REFERENCE = "reference.safetensors"
 ROSTER = "cohort.json"
 SKETCHES = "sketches.json"
@@ -30,8 +31,8 @@ class Contents(Frozen):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     space: FeatureSpace
-    self_trained: list[ScaleName] = Field(default_factory=list)
-    """The scales whose encoder came from `featstore pretrain`."""
+    self_trained: list[SetName] = Field(default_factory=list)
+    """The sets whose encoder came from `featstore pretrain`."""
     files: dict[FileName, str]
     """The checksum of every file that scoring reads, and of any encoders that were packed."""
 
@@ -80,6 +81,7 @@ class ModelFiles:
             self.document = unseal(data)
             self.contents = Contents.model_validate(self.document)
         except (ValueError, RecursionError) as error:
+            refuse_unknown_fields(error, self.name)
             raise self.damaged(MANIFEST) from error
 
     @property
@@ -87,8 +89,8 @@ class ModelFiles:
         return self.contents.space
 
     @property
-    def scales(self) -> list[str]:
-        return ordered_scales(self.space.scales)
+    def feature_sets(self) -> list[str]:
+        return self.space.names
 
     @property
     def attachments(self) -> list[str]:
@@ -100,8 +102,8 @@ class ModelFiles:
 
     @property
     def probe(self) -> dict[str, np.ndarray]:
-        named = ((scale, f"probe/{scale}") for scale in self.scales)
-        return {scale: self.reference[name] for scale, name in named if name in self.reference}
+        keys = {name: f"probe/{name}" for name in self.space.sets}
+        return {name: self.reference[key] for name, key in keys.items() if key in self.reference}
 
     def tensors(self, name: str) -> dict[str, np.ndarray]:
         try:

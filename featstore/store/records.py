@@ -1,6 +1,7 @@
 """What a store says about itself and about each slide."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import count
 from typing import Annotated, Any, Literal
 
 import xxhash
@@ -13,14 +14,20 @@ from pydantic import (
     TypeAdapter,
 )
 
+from featstore.store.set_names import SetName
 from featstore.store.sketch import Sketch
-from featstore.store.space import FeatureSpace, ScaleName, StainMethod, Stains
+from featstore.store.space import FeatureSpace, StainMethod, Stains
+from featstore.units import Microns, ScaleName
 from featstore.validated import Frozen
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+ENCODER_FORMAT_VERSION = 1
+CENTERS = "centers"
+"""The array of a slide's first grid."""
 MAX_ROWS = 2**24
 
 FileName = Annotated[str, Field(pattern=r"^([a-z]+/)?[A-Za-z0-9][A-Za-z0-9._-]*$")]
+GridName = Annotated[str, Field(pattern=r"^centers-[0-9]+$")]
 _Ring = Annotated[list[tuple[float, float]], Field(min_length=4)]
 _Polygon = Annotated[list[_Ring], Field(min_length=1)]
 _COORDINATES: dict[str, TypeAdapter] = {
@@ -41,7 +48,7 @@ class ArrayRecord(Frozen):
 class Pretraining(Frozen):
     """What a self-trained encoder says of itself, in its weights file and in its stores."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = ENCODER_FORMAT_VERSION
     scale: ScaleName
     stain: StainMethod
     stain_target: Stains | None
@@ -64,6 +71,8 @@ class Pack(Frozen):
     outlined: list[str]
     files: dict[FileName, str] = Field(default_factory=dict)
     """The checksums of the label table and the encoders, where they were added."""
+    replaced: dict[FileName, str] = Field(default_factory=dict)
+    """While one of `files` is being rewritten, the checksum that it had before."""
 
 
 class Header(Frozen):
@@ -71,8 +80,12 @@ class Header(Frozen):
 
     format_version: int = FORMAT_VERSION
     space: FeatureSpace
-    probe: dict[ScaleName, ArrayRecord] = Field(default_factory=dict)
-    pretraining: dict[ScaleName, Pretraining] = Field(default_factory=dict)
+    added: list[SetName] = Field(default_factory=list)
+    """The sets that came after the store was made. A run need not have them."""
+    removing: list[SetName] = Field(default_factory=list)
+    """Sets that have left `space`, but whose arrays some slides may still hold."""
+    probe: dict[SetName, ArrayRecord] = Field(default_factory=dict)
+    pretraining: dict[SetName, Pretraining] = Field(default_factory=dict)
     pack: Pack | None = None
 
 
@@ -93,10 +106,17 @@ class Geometry(Frozen):
 class Sampling(Frozen):
     """How the locations were chosen. `regions` is set when only outlined tissue was kept."""
 
-    stride_um: PositiveInt
+    stride_um: Microns = Field(gt=0)
     tissue_rule: int
     regions: str | None = None
     """The `outlines_digest` of the outlines that limited the extraction."""
+
+
+class Grid(Frozen):
+    """A further grid of a slide, and the feature sets whose rows lie on it."""
+
+    sampling: Sampling | None
+    sets: list[SetName]
 
 
 class StainFit(Frozen):
@@ -117,8 +137,11 @@ class SlideRecord(Frozen):
     """A digest of the files' sizes and times. While it holds, a rerun need not read them."""
     geometry: Geometry
     sampling: Sampling | None = None
+    """Of the first grid, which has every set that `grids` does not list."""
+    grids: dict[GridName, Grid] = Field(default_factory=dict)
+    """By the name of the array of its centres."""
     stain: StainFit | None = None
-    arithmetic: dict[ScaleName, str] = Field(default_factory=dict)
+    arithmetic: dict[SetName, str] = Field(default_factory=dict)
     dropped: NonNegativeInt = 0
     """Locations left out because they touch a damaged part of the slide."""
     mask_mpp: PositiveFloat | None = None
@@ -132,12 +155,71 @@ class SlideRecord(Frozen):
 
     @property
     def rows(self) -> int:
-        return self.arrays["centers"].shape[0] if "centers" in self.arrays else 0
+        return self.arrays[CENTERS].shape[0] if CENTERS in self.arrays else 0
 
-    def content(self, scales: Iterable[str]) -> str | None:
-        """A digest of the slide's features at these scales. `None` without rows."""
-        checksums = sorted(self.arrays[scale].checksum for scale in scales if scale in self.arrays)
+    @property
+    def sets(self) -> list[str]:
+        return [name for name, array in self.arrays.items() if array.dtype == "float16"]
+
+    def grid_of(self, name: str) -> str:
+        """The name of the array that has a set's centres."""
+        return next((grid for grid, own in self.grids.items() if name in own.sets), CENTERS)
+
+    def sampling_of(self, name: str) -> Sampling | None:
+        grid = self.grids.get(self.grid_of(name))
+        return grid.sampling if grid else self.sampling
+
+    def content(self, sets: Iterable[str]) -> str | None:
+        """A digest of the slide's features in these sets. `None` if it has none of them."""
+        checksums = sorted(self.arrays[name].checksum for name in sets if name in self.arrays)
         return xxhash.xxh3_128_hexdigest("".join(checksums).encode()) if checksums else None
+
+    def with_only(self, sets: Collection[str]) -> "SlideRecord":
+        """Without its other sets, or any further grid that only they lie on."""
+        grids = {
+            name: Grid(sampling=grid.sampling, sets=kept)
+            for name, grid in self.grids.items()
+            if (kept := [own for own in grid.sets if own in sets])
+        }
+        dropped = {*self.sets, *self.grids} - {*sets, *grids}
+        arrays = {name: array for name, array in self.arrays.items() if name not in dropped}
+        arithmetic = {name: how for name, how in self.arithmetic.items() if name in sets}
+        return self.model_copy(update={"grids": grids, "arrays": arrays, "arithmetic": arithmetic})
+
+    def joined(self, other: "SlideRecord") -> tuple["SlideRecord", dict[str, str]]:
+        """With the sets of another record of the slide, which replace any of the same name.
+
+        Also gives, for each array that has to be written, its name in `other`. Sets with the
+        same centres share a grid.
+        """
+        base = self.with_only(set(self.sets) - set(other.sets))
+        arrays, grids, taken = dict(base.arrays), dict(base.grids), {}
+        for name in other.sets:
+            centers = other.arrays[other.grid_of(name)]
+            grid = next((g for g in (CENTERS, *grids) if arrays.get(g) == centers), None)
+            if grid is None:
+                unused = (f"{CENTERS}-{n}" for n in count(2))
+                grid = next(g for g in unused if g not in arrays and g not in self.arrays)
+                arrays[grid], taken[grid] = centers, other.grid_of(name)
+                grids[grid] = Grid(sampling=other.sampling_of(name), sets=[])
+            if grid != CENTERS:
+                grids[grid] = Grid(sampling=grids[grid].sampling, sets=[*grids[grid].sets, name])
+            arrays[name], taken[name] = other.arrays[name], name
+        changes: dict[str, object] = {
+            "arrays": arrays,
+            "grids": grids,
+            "stain": self.stain or other.stain,
+        }
+        changes["arithmetic"] = base.arithmetic | other.arithmetic
+        changes["pretrained"] = self.pretrained or other.pretrained
+        return self.model_copy(update=changes), taken
+
+
+class Renaming(Frozen):
+    """The id that the slide with this fingerprint has now."""
+
+    id: str
+    fingerprint: str
 
 
 class Failure(Frozen):

@@ -64,7 +64,7 @@ def rows_in_region(slide: StoredSlide, region: str, min_fraction: float = 0.0) -
         raise SettingsError(f"--min-region-fraction must be from 0 to 1, not {min_fraction}.")
     key = normalise(region)
     if key == TISSUE:
-        sampling = slide.record.sampling
+        sampling = slide.sampling
         return None if sampling and sampling.regions else np.ones(len(slide), bool)
     outlines = [outline for outline in slide.outlines if key in (ANY, normalise(outline.name))]
     if not outlines:
@@ -72,8 +72,7 @@ def rows_in_region(slide: StoredSlide, region: str, min_fraction: float = 0.0) -
     centers = slide.centers
     rows = inside(outlines, centers)
     if min_fraction and rows.any():
-        finest = min(slide.space.scales.values(), key=lambda scale: scale.mpp)
-        half = finest.side_um / 2 / np.array(slide.record.geometry.mpp)
+        half = slide.finest_side_um / 2 / np.array(slide.record.geometry.mpp)
         area = shapely.union_all([shape(outline.geometry) for outline in outlines])
         rows[rows] = _covered(area, centers[rows], half) >= min_fraction - _ROUNDING
     return rows

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from featstore.store.records import FORMAT_VERSION, Failure, Header, Outlines, SlideRecord
+from featstore.store.records import FORMAT_VERSION, Failure, Header, Outlines, Renaming, SlideRecord
 
-_DOCUMENTS = (Header, SlideRecord, Outlines, Failure)
+_DOCUMENTS = (Header, SlideRecord, Outlines, Failure, Renaming)
 
 
 def json_schema() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """One slide of a store."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -8,10 +9,11 @@ from numpy.typing import DTypeLike
 from featstore.errors import DamagedStoreError, UnknownNameError
 from featstore.storage.files import METADATA, Files
 from featstore.store import arrays, documents
+from featstore.store.compatibility import one_set
 from featstore.store.layout import OUTLINES, slide_key
-from featstore.store.records import Outline, Outlines, SlideRecord
+from featstore.store.records import CENTERS, Outline, Outlines, Sampling, SlideRecord
 from featstore.store.sketch import Sketch, sketch
-from featstore.store.space import FeatureSpace, ordered_scales, scale_name
+from featstore.store.space import FeatureSpace
 
 
 def damaged(files: Files, slide_id: str, cause: object) -> DamagedStoreError:
@@ -31,6 +33,7 @@ class StoredSlide:
         self._files = files
         self._outlined = outlined
         self._key = slide_key(record.id)
+        self._grid = CENTERS
         self._sketches: dict[str, Sketch] = {}
         self.space = space
         self.record = record
@@ -39,7 +42,7 @@ class StoredSlide:
         return f"<StoredSlide {self.id!r}: {len(self)} rows>"
 
     def __len__(self) -> int:
-        return self.record.rows
+        return self.record.arrays[self._grid].shape[0] if self.record.rows else 0
 
     @property
     def id(self) -> str:
@@ -50,19 +53,63 @@ class StoredSlide:
         return self._files.name
 
     @property
+    def feature_sets(self) -> list[str]:
+        """The names of the store's feature sets that this slide has."""
+        return [name for name in self.space.names if name in self.record.arrays]
+
+    @property
     def centers(self) -> np.ndarray:
-        """(N, 2) float64: x, y in level-0 pixels. Row i of every scale has centre i."""
-        return self.array("centers") if len(self) else np.empty((0, 2))
+        """(N, 2) float64: x, y of the locations of its first grid, in level-0 pixels."""
+        return self.array(self._grid) if len(self) else np.empty((0, 2))
+
+    @property
+    def sampling(self) -> Sampling | None:
+        """How `centers` were chosen. `None` for vectors made elsewhere."""
+        grid = self.record.grids.get(self._grid)
+        return grid.sampling if grid else self.record.sampling
+
+    @property
+    def finest_side_um(self) -> float:
+        """The side of the smallest patch that lies on `centers`."""
+        own = [name for name in self.feature_sets if self.record.grid_of(name) == self._grid]
+        return min(self.space.sets[name].side_um for name in own or self.space.sets)
+
+    def centers_of(self, name: str | float) -> np.ndarray:
+        """(N, 2) float64 centres of a feature set. Row i of its features has centre i."""
+        return self.on_grid_of(name).centers
+
+    def on_grid_of(self, name: str | float) -> "StoredSlide":
+        """The same slide, with the `centers`, `sampling` and length of a feature set's grid."""
+        grid = self.record.grid_of(self._own_set(name))
+        if grid == self._grid:
+            return self
+        view = copy(self)
+        view._grid = grid
+        return view
 
     def features(self, scale: str | float, dtype: DTypeLike = np.float32) -> np.ndarray:
-        """(N, D) embeddings. They are stored as float16, so that type is the fastest to read."""
-        name = scale_name(scale)
-        if name not in self.space.scales:
-            known = ", ".join(ordered_scales(self.space.scales))
-            raise UnknownNameError(f"{self._files.name} has no {name} features, only {known}.")
+        """(N, D) embeddings of one feature set.
+
+        Parameters
+        ----------
+        scale
+            The set's name, such as `"10x"` or `"dino-10x"`, or a magnification that one set has.
+        dtype
+            They are stored as float16, so that type is the fastest to read.
+        """
+        name = self._own_set(scale)
         if not len(self):
-            return np.empty((0, self.space.scales[name].dim), dtype)
+            return np.empty((0, self.space.sets[name].dim), dtype)
         return self.array(name).astype(dtype, copy=False)
+
+    def _own_set(self, typed: str | float) -> str:
+        name = typed if typed in self.space.sets else one_set(self.space, typed, self._files.name)
+        if self.record.rows and name not in self.record.arrays:
+            raise UnknownNameError(
+                f"Slide {self.id} in {self._files.name} has no {name} features yet. "
+                "Give it them with `featstore extract --add`."
+            )
+        return str(name)
 
     def sketch(self, name: str) -> Sketch:
         """The one-way sketch of a set's rows: from the record, or else from the rows."""
@@ -108,7 +155,7 @@ class StoredSlide:
 
     def check_arrays(self) -> None:
         """Read every array against its checksum."""
-        for _ in self.array_files(self.record.arrays):
+        for _ in self.array_files(self.record.with_only(self.space.sets).arrays):
             pass
 
     def array_files(self, names: Iterable[str]) -> Iterator[tuple[str, bytes]]:

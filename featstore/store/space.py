@@ -1,13 +1,15 @@
 """The feature space: everything that must match before two embeddings can be compared."""
 
-import math
+from collections import defaultdict
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import ConfigDict, Field, PositiveFloat, model_validator
 
-from featstore.errors import FeatureSpaceError, SettingsError
+from featstore.errors import FeatureSpaceError
+from featstore.store.set_names import SetName, ordered_sets
+from featstore.units import MicronsPerPixel, PatchPixels
 from featstore.validated import Frozen
 
 PROBE_COSINE = 0.9995
@@ -20,38 +22,27 @@ MAX_DIM = 2**16
 MAX_PATCH_PX = 2**16
 
 _TARGET_TOLERANCE = 2e-3  # two machines' fits of one target image differ in the last digits
+_COMPARED_APART = ("encoder", "weights", "int8_ranges", "stain_target")
+_TITLES = {
+    "mpp": "µm/px",
+    "patch_px": "patch size",
+    "dim": "vector width",
+    "input_std": "input deviation",
+    "stain": "stain method",
+    "numbers": "number type",
+}
 
 Rgb = tuple[float, float, float]
 StainMethod = Literal["vahadane", "staintools", "none"]
-ScaleChoice = str | float | Iterable[str | float]
-ScaleName = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?x$")]
 
 
-def scale_name(scale: str | float) -> str:
-    """The name that stores use: `10`, `"10X"` and `"10×"` all give `"10x"`."""
-    try:
-        power = float(str(scale).strip().lower().rstrip("x×"))
-    except ValueError:
-        power = math.nan
-    if not 0.01 <= power <= 1000:
-        raise SettingsError(f"{scale!r} is not a scale. Give a magnification, such as 10x or 2.5x.")
-    return f"{power:g}x"
+class _Complete(Frozen):
+    """A field that this release does not know may change the features, so it is refused."""
+
+    model_config = ConfigDict(extra="forbid")
 
 
-def scale_mpp(name: str) -> float:
-    """Microns per pixel at a scale: 10x is 1 µm/px."""
-    return 10 / float(name.removesuffix("x"))
-
-
-def ordered_scales(scales: ScaleChoice) -> list[str]:
-    """The scales' names, once each, from the coarsest to the finest. Text may list several."""
-    if isinstance(scales, str):
-        scales = scales.replace(",", " ").split()
-    names = {scale_name(s) for s in (scales if isinstance(scales, Iterable) else [scales])}
-    return sorted(names, key=scale_mpp, reverse=True)
-
-
-class Stains(Frozen):
+class Stains(_Complete):
     """Two stains as unit vectors in optical density, and their 99th-percentile concentrations."""
 
     haematoxylin: Rgb
@@ -68,16 +59,23 @@ def same_target(a: Stains | None, b: Stains | None) -> bool:
     return np.allclose(a.numbers(), b.numbers(), rtol=0, atol=_TARGET_TOLERANCE)
 
 
-class ScaleSpace(Frozen):
-    """How the vectors of one scale are made. `weights` is a hash of the backbone's tensors."""
+class Recipe(_Complete):
+    """How the vectors of one feature set are made. For vectors made elsewhere, parts are `None`."""
 
-    mpp: PositiveFloat
-    patch_px: int = Field(gt=0, le=MAX_PATCH_PX)
+    mpp: MicronsPerPixel = Field(gt=0)
+    patch_px: PatchPixels = Field(gt=0, le=MAX_PATCH_PX)
     dim: int = Field(gt=0, le=MAX_DIM)
     encoder: str
     weights: str | None = None
+    """A hash of the encoder's tensors."""
     int8_ranges: dict[str, PositiveFloat] | None = None
     """With the weights, these fix an int8 encoder: each layer's largest output."""
+    pixel_rule: int | None = None
+    input_mean: Rgb | None = None
+    input_std: Rgb | None = None
+    stain: StainMethod | None = None
+    stain_target: Stains | None = None
+    numbers: Literal["float", "int8"] = "float"
 
     @property
     def side_um(self) -> float:
@@ -86,55 +84,60 @@ class ScaleSpace(Frozen):
     def describe_encoder(self) -> str:
         return f"{self.encoder} (weights {self.weights[:12]})" if self.weights else self.encoder
 
+    def differences(self, other: "Recipe") -> list[tuple[str, str]]:
+        """What differs and how, ours first. Features can be used together if nothing does."""
+        pairs: dict[str, tuple[object, object]] = {}
+        if (self.weights or self.encoder) != (other.weights or other.encoder):
+            pairs["encoder"] = self.describe_encoder(), other.describe_encoder()
+        for name in (name for name in Recipe.model_fields if name not in _COMPARED_APART):
+            title = _TITLES.get(name, name.replace("_", " "))
+            pairs[title] = getattr(self, name), getattr(other, name)
+        ours, theirs = self.stain_target, other.stain_target
+        if ours and theirs and not same_target(ours, theirs):
+            pairs["stain target"] = ours.numbers(), theirs.numbers()
+        if self.int8_ranges and other.int8_ranges and self.int8_ranges != other.int8_ranges:
+            pairs["int8 ranges"] = "measured on one lab's tissue", "another's (see --like)"
+        return [
+            (what, " against ".join("unknown" if side is None else str(side) for side in pair))
+            for what, pair in pairs.items()
+            if pair[0] != pair[1]
+        ]
 
-class FeatureSpace(Frozen):
-    """The recipe of a store. Parts that are unknown for vectors made elsewhere are `None`."""
 
-    scales: dict[ScaleName, ScaleSpace] = Field(min_length=1)
-    pixel_rule: int | None = None
-    input_mean: Rgb | None = None
-    input_std: Rgb | None = None
-    stain: StainMethod | None = None
-    stain_target: Stains | None = None
-    numbers: Literal["float", "int8"] = "float"
+class FeatureSpace(_Complete):
+    """The feature sets of a store or a model, each with its recipe."""
 
-    def at(self, scales: Iterable[str]) -> "FeatureSpace":
-        """The same space with only these scales."""
-        return self.model_copy(update={"scales": {name: self.scales[name] for name in scales}})
+    sets: dict[SetName, Recipe] = Field(min_length=1)
 
-    def differences(self, other: "FeatureSpace", scales: Iterable[str] | None = None) -> list[str]:
-        """Each difference in plain words, ours first. `scales` limits the comparison to those."""
-        found = []
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, data: Any) -> Any:
+        """There a set was a scale, and all scales shared the rest of the recipe."""
+        if not (isinstance(data, dict) and "scales" in data):
+            return data
+        shared = {name: value for name, value in data.items() if name != "scales"}
+        return {"sets": {name: {**own, **shared} for name, own in data["scales"].items()}}
 
-        def compare(what: str, ours: object, theirs: object) -> None:
-            if ours != theirs:
-                ours, theirs = ("unknown" if side is None else side for side in (ours, theirs))
-                found.append(f"{what}: {ours} against {theirs}")
+    @property
+    def names(self) -> list[str]:
+        return ordered_sets(self.sets)
 
-        wanted = ordered_scales([*self.scales, *other.scales] if scales is None else scales)
-        shared = [name for name in wanted if name in self.scales and name in other.scales]
-        if shared != wanted:
-            found.append(
-                f"scales: {', '.join(ordered_scales(self.scales))} "
-                f"against {', '.join(ordered_scales(other.scales))}"
-            )
+    def at(self, names: Iterable[str]) -> "FeatureSpace":
+        """The same space with only these sets."""
+        return FeatureSpace(sets={name: self.sets[name] for name in names})
+
+    def differences(self, other: "FeatureSpace", sets: Iterable[str] | None = None) -> list[str]:
+        """Each difference in plain words, ours first. `sets` limits the comparison to those."""
+        wanted = ordered_sets([*self.sets, *other.sets] if sets is None else sets)
+        shared = [name for name in wanted if name in self.sets and name in other.sets]
+        places = defaultdict(list)
         for name in shared:
-            a, b = self.scales[name], other.scales[name]
-            if (a.weights or a.encoder) != (b.weights or b.encoder):
-                compare(f"encoder at {name}", a.describe_encoder(), b.describe_encoder())
-            if a.int8_ranges and b.int8_ranges and a.int8_ranges != b.int8_ranges:
-                found.append(f"int8 ranges at {name}: measured on other tissue (see --like)")
-            compare(f"vector width at {name}", a.dim, b.dim)
-            compare(f"µm/px at {name}", a.mpp, b.mpp)
-            compare(f"patch size at {name}", a.patch_px, b.patch_px)
-        compare("pixel rule", self.pixel_rule, other.pixel_rule)
-        compare("input mean", self.input_mean, other.input_mean)
-        compare("input deviation", self.input_std, other.input_std)
-        compare("stain method", self.stain, other.stain)
-        compare("number type", self.numbers, other.numbers)
-        targets = self.stain_target, other.stain_target
-        if all(targets) and not same_target(*targets):
-            compare("stain target", *(target.numbers() for target in targets if target))
+            for difference in self.sets[name].differences(other.sets[name]):
+                places[difference].append(name)
+        found = [f"{what} at {', '.join(names)}: {how}" for (what, how), names in places.items()]
+        if shared != wanted:
+            sides = " against ".join(", ".join(space.names) for space in (self, other))
+            found.insert(0, f"feature sets (scales): {sides}")
         return found
 
     def require_same(
@@ -143,10 +146,10 @@ class FeatureSpace(Frozen):
         *,
         names: tuple[str, str],
         advice: str,
-        scales: Iterable[str] | None = None,
+        sets: Iterable[str] | None = None,
     ) -> None:
         """Refuse another feature space. `names` says whose the two spaces are, ours first."""
-        if found := self.differences(other, scales):
+        if found := self.differences(other, sets):
             heading = f"The feature space of {names[0]} differs from that of {names[1]}:"
             raise FeatureSpaceError("\n".join([heading, *(f"  {line}" for line in found), advice]))
 

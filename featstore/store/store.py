@@ -9,15 +9,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from featstore.errors import StoreError, UnknownNameError
-from featstore.storage.files import METADATA
+from featstore.storage.files import METADATA, Files
 from featstore.storage.places import files_at
-from featstore.store import arrays, limits, vectors, views, writing
+from featstore.store import arrays, limits, vectors, views, withdrawals, writing
 from featstore.store.catalog import Catalog
-from featstore.store.compatibility import choose_scales
+from featstore.store.compatibility import choose_sets, one_set
 from featstore.store.layout import slide_key
 from featstore.store.records import Outline, SlideRecord
+from featstore.store.set_names import scale_of
 from featstore.store.slide import StoredSlide, damaged
-from featstore.store.space import FeatureSpace, ordered_scales
+from featstore.store.space import FeatureSpace
+from featstore.units import ordered_scales
 
 if TYPE_CHECKING:
     import dask.array
@@ -29,10 +31,10 @@ _MANY_ROWS = 2**17
 
 
 class Store(Catalog):
-    """Slides that share one feature space. Every listing is fresh, so a store may grow in use."""
+    """Slides and their feature sets. Every listing is fresh, so a store may grow in use."""
 
     def __repr__(self) -> str:
-        return f"<Store {self.name!r}: {', '.join(self.scales)}>"
+        return f"<Store {self.name!r}: {', '.join(self.feature_sets)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self._files,)
@@ -56,17 +58,26 @@ class Store(Catalog):
         return self.header.space
 
     @property
+    def feature_sets(self) -> list[str]:
+        """The names of its feature sets, such as `10x` or `dino-10x`."""
+        return self.space.names
+
+    @property
     def scales(self) -> list[str]:
-        """From the coarsest to the finest."""
-        return ordered_scales(self.space.scales)
+        """The magnifications of its feature sets, from the coarsest to the finest."""
+        return ordered_scales(map(scale_of, self.space.sets))
 
     @property
     def probe(self) -> dict[str, np.ndarray]:
-        """Per scale, float32 embeddings of the probe images. Empty for vectors made elsewhere."""
+        """Per set, float32 embeddings of the probe images. Empty for vectors made elsewhere."""
         return {
-            scale: arrays.read(self._files, f"probe/{scale}", record)
-            for scale, record in self.header.probe.items()
+            name: arrays.read(self._files, f"probe/{name}", record)
+            for name, record in self.header.probe.items()
         }
+
+    @property
+    def files(self) -> Files:
+        return self._files
 
     @property
     def slide_ids(self) -> list[str]:
@@ -103,13 +114,35 @@ class Store(Catalog):
     def to_dask(
         self, scale: str | float, slides: Iterable[str] | None = None, dtype: DTypeLike = np.float32
     ) -> "dask.array.Array":
-        """(N, D) lazy embeddings of all rows, a block per slide, in the order of `to_pandas`."""
-        (name,) = choose_scales(self, [scale])
-        return views.lazy_features(self.slides(slides), name, self.space.scales[name].dim, dtype)
+        """(N, D) lazy embeddings of all rows, a block per slide, in the order of `to_pandas`.
 
-    def to_pandas(self, slides: Iterable[str] | None = None) -> "pandas.DataFrame":
-        """A row per location: its slide, its centre, and whether it is in each outlined class."""
-        return views.location_table(self.slides(slides))
+        Parameters
+        ----------
+        scale
+            A feature set's name, or a magnification that one set has.
+        slides
+            Ids, in the order wanted. By default all; each must have the set.
+        dtype
+            Of the array.
+        """
+        name, chosen = self._on_grid_of(scale, slides)
+        return views.lazy_features(chosen, name, self.space.sets[name].dim, dtype)
+
+    def to_pandas(
+        self, slides: Iterable[str] | None = None, *, feature_set: str | float | None = None
+    ) -> "pandas.DataFrame":
+        """A row per location: its slide, its centre, and whether it is in each outlined class.
+
+        Parameters
+        ----------
+        slides
+            Ids, in the order wanted. By default all.
+        feature_set
+            The set whose locations are wanted. By default those of the first grid.
+        """
+        if feature_set is None:
+            return views.location_table(self.slides(slides))
+        return views.location_table(self._on_grid_of(feature_set, slides)[1])
 
     def to_torch(
         self,
@@ -117,17 +150,46 @@ class Store(Catalog):
         labels: Mapping[str, Any] | None = None,
         region: str | None = None,
     ) -> "BagDataset":
-        """A Dataset with a bag per slide. With `labels`, it has only the slides that they name."""
+        """A Dataset with a bag of rows per slide.
+
+        Parameters
+        ----------
+        scale
+            A feature set's name, or a magnification that one set has.
+        labels
+            By slide id. With them, the Dataset has only the slides that they name.
+        region
+            An outlined class, `"any"` or `"tissue"`. Needed when the slides have outlines.
+        """
         from featstore.store.dataset import BagDataset
 
-        (name,) = choose_scales(self, [scale])
         labels = None if labels is None else dict(labels)
-        return BagDataset(self.slides(labels), name, labels, region)
+        name, chosen = self._on_grid_of(scale, labels)
+        return BagDataset(chosen, name, labels, region)
 
-    def require_space(self, space: FeatureSpace, whose: str) -> None:
-        """Refuse to take rows of another feature space."""
-        advice = "Use the settings that the store was made with, or write to a new store."
-        self.space.require_same(space, names=(self.name, whose), advice=advice)
+    def _on_grid_of(
+        self, typed: str | float, slide_ids: Iterable[str] | None
+    ) -> tuple[str, list[StoredSlide]]:
+        choose_sets(self, [typed])  # a name that fits no set is a wrong argument
+        name = one_set(self.space, typed, self.name)
+        return name, [slide.on_grid_of(name) for slide in self.slides(slide_ids)]
+
+    def require_space(self, space: FeatureSpace, whose: str, *, add: bool = False) -> None:
+        """Refuse rows of sets that the store makes otherwise.
+
+        Without `add`, also refuse sets that it lacks, and only part of its first sets. Sets that
+        were added later may be left out, so that an earlier command still runs.
+        """
+        first = self.space.sets.keys() - self.header.added
+        needed = {*space.sets, *([] if first.isdisjoint(space.sets) else first)}
+        advice = (
+            "Use the settings that the store was made with, give --add to add these features to "
+            "it, or write to a new store."
+        )
+        if add:
+            needed = space.sets.keys() & self.space.sets.keys()
+            advice = "Those names are taken. Give the new features another --name."
+        self.space.require_same(space, names=(self.name, whose), advice=advice, sets=needed)
 
     def add_slide(
         self,
@@ -139,12 +201,28 @@ class Store(Catalog):
         patient: str | None = None,
         origin: str | None = None,
         fingerprint: str | None = None,
+        restore: bool = False,
     ) -> StoredSlide:
-        """Add vectors made elsewhere: (N, 2) centres in level-0 pixels, and (N, D) per scale.
+        """Add a slide's vectors that were made elsewhere.
 
-        `mpp` is level 0's µm/px. The fingerprint defaults to a checksum of the vectors.
+        Parameters
+        ----------
+        slide_id
+            An id that the store does not have yet.
+        centers
+            (N, 2) x, y of the locations, in level-0 pixels.
+        mpp
+            Microns per pixel of level 0.
+        features
+            (N, D) for each feature set of the store, by name.
+        patient, origin
+            The patient's id, and the lab in which that id holds.
+        fingerprint
+            Text that identifies the slide's file. By default a checksum of the vectors.
+        restore
+            Add it although `remove` has withdrawn it or its patient.
         """
-        if self.space.pixel_rule is not None:
+        if any(recipe.pixel_rule is not None for recipe in self.space.sets.values()):
             raise StoreError(
                 f"{self.name} holds features that `featstore extract` computed, and other vectors "
                 "cannot be mixed in. Make a store for them with `create_store`."
@@ -153,12 +231,14 @@ class Store(Catalog):
             slide_id, self.space, centers, mpp, features, patient, origin, fingerprint
         )
         with self.claim(slide_id):
-            self.commit(record, values)
+            self.commit(record, values, restore=restore)
         return self[slide_id]
 
     def claim(self, slide_id: str, *, wait: bool = True) -> AbstractContextManager[bool]:
         """The sole right to write a slide. Without `wait`, yields false if a live job has it."""
-        key = slide_key(slide_id)
+        return self.claim_key(slide_key(slide_id), wait=wait)
+
+    def claim_key(self, key: str, *, wait: bool = True) -> AbstractContextManager[bool]:
         return self._files.lock(f"claims/{key}.lock", wait=wait, until=f"slides/{key}/{METADATA}")
 
     def commit(
@@ -166,11 +246,12 @@ class Store(Catalog):
         record: SlideRecord,
         values: Mapping[str, np.ndarray],
         outlines: Sequence[Outline] = (),
+        *,
+        restore: bool = False,
     ) -> None:
         """Write a claimed slide's arrays, then its record, which makes the slide exist."""
-        described = {name: arrays.describe(array) for name, array in values.items()}
         self.commit_files(
-            record.model_copy(update={"arrays": described}), arrays.to_files(values), outlines
+            arrays.listed(record, values), arrays.to_files(values), outlines, restore=restore
         )
 
     def commit_files(
@@ -178,11 +259,33 @@ class Store(Catalog):
         record: SlideRecord,
         files: Mapping[str, bytes | memoryview],
         outlines: Sequence[Outline] = (),
+        *,
+        restore: bool = False,
     ) -> None:
         """Like `commit`, for a complete record and its arrays' files."""
+        self._require_fit(record, record.sets)
+        own = withdrawals.barring(record.id, record.fingerprint, record.patient, record.origin)
+        withdrawals.admit(
+            self._files, record.id, {*own, *withdrawals.of_slide(record)}, restore=restore
+        )
+        writing.commit(self._files, record, files, outlines)
+
+    def extend(self, record: SlideRecord, files: Mapping[str, bytes | memoryview]) -> None:
+        """Give a claimed, finished slide more arrays. `record` is its new one; see its `joined`."""
+        self._require_fit(record, {path.partition("/")[0] for path in files} & {*record.sets})
+        writing.extend(self._files, record, files)
+        self.forget(record.id)
+
+    def _require_fit(self, record: SlideRecord, written: Iterable[str]) -> None:
+        before = self.space.sets
+        self.refresh()
+        if gone := [n for n in written if n not in before or self.space.sets.get(n) != before[n]]:
+            raise StoreError(
+                f"{self.name} no longer has the feature set {gone[0]}, which was removed while "
+                "this job ran. Finished slides are safe: run the command again."
+            )
         if fault := limits.slide_fault(record, self.space):
             raise StoreError(f"Slide {record.id} does not fit {self.name}: {fault}.")
-        writing.commit(self._files, record, files, outlines)
 
     def discard(self, slide_id: str) -> None:
         """Make a claimed slide absent, so that it can be written again. Its outlines stay."""
@@ -192,21 +295,30 @@ class Store(Catalog):
     def amend(self, slide_id: str, *, stamp: str | None, patient: str | None) -> None:
         """Bring the notes in a claimed slide's record up to date. Its rows stay as they are."""
         notes = {"stamp": stamp, "patient": patient}
-        writing.amend(self._files, self[slide_id].record.model_copy(update=notes))
-        self.forget(slide_id)
+        self.forget(slide_id)  # another job may have added a set since it was read
+        self.extend(self[slide_id].record.model_copy(update=notes), {})
 
     def note_failure(self, slide_id: str, reason: str) -> None:
         """Keep the reason for `info`. It must hold no path, since stores are shared."""
-        writing.note_failure(self._files, slide_id, reason)
+        if not self._files.exists(withdrawals.of_id(slide_id)):
+            writing.note_failure(self._files, slide_id, reason)
 
     def set_outlines(self, slide_id: str, outlines: Sequence[Outline]) -> None:
         """Replace all outlines of a finished slide."""
         writing.set_outlines(self._files, self[slide_id].record, outlines)
+        if not self._files.exists(f"slides/{slide_key(slide_id)}/{METADATA}"):  # just removed
+            self._files.delete(f"outlines/{slide_key(slide_id)}")
 
 
 StoreLike = Store | str | os.PathLike[str]
 
 
 def open_store(location: StoreLike) -> Store:
-    """Open the store in a folder, in a zip or at an s3:// URL. An open one is returned as it is."""
+    """Open the store in a folder, in a zip or at an s3:// URL.
+
+    Parameters
+    ----------
+    location
+        A path or a URL. A store that is already open is returned as it is.
+    """
     return location if isinstance(location, Store) else Store(files_at(location))

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from featstore.errors import SettingsError
 from featstore.store import arrays, documents
 from featstore.store.records import MAX_ROWS, Geometry, SlideRecord
-from featstore.store.space import FeatureSpace, ordered_scales, scale_name
+from featstore.store.set_names import ordered_sets, parse_set_name
+from featstore.store.space import FeatureSpace
 
 _FLOAT16 = np.finfo(np.float16)
 
@@ -32,15 +33,15 @@ def checked_slide(
         )
     if len(xy) > MAX_ROWS:
         raise SettingsError(f"Slide {slide_id} has over {MAX_ROWS:,} rows. Add it in parts.")
-    given, scales = ordered_scales(features), ordered_scales(space.scales)
-    if given != scales:
+    given = {parse_set_name(name): rows for name, rows in features.items()}
+    if given.keys() != space.sets.keys():
         raise SettingsError(
-            f"Slide {slide_id} has features at {', '.join(given) or 'no scale'}. "
-            f"Give them at each of the store's scales: {', '.join(scales)}."
+            f"Slide {slide_id} has features at {', '.join(ordered_sets(given)) or 'no scale'}. "
+            f"Give them for each of the store's feature sets: {', '.join(space.names)}."
         )
     values = {
-        name: _as_float16(rows, (len(xy), space.scales[name].dim), f"Slide {slide_id} at {name}")
-        for name, rows in ((scale_name(scale), rows) for scale, rows in features.items())
+        name: _as_float16(rows, (len(xy), space.sets[name].dim), f"Slide {slide_id} at {name}")
+        for name, rows in given.items()
     }
     checksums = {name: arrays.checksum(rows) for name, rows in values.items() if len(xy)}
     try:

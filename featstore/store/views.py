@@ -16,15 +16,17 @@ if TYPE_CHECKING:
 
 
 def lazy_features(
-    slides: Sequence[StoredSlide], scale: str, width: int, dtype: DTypeLike
+    slides: Sequence[StoredSlide], feature_set: str, width: int, dtype: DTypeLike
 ) -> "dask.array.Array":
     import dask.array
 
     dtype = np.dtype(dtype)
     if not slides:
         return dask.array.empty((0, width), dtype=dtype)
-    name = f"features-{digest([dtype.name, [s.record.arrays[scale].checksum for s in slides]])}"
-    tasks = {(name, at, 0): (slide.features, scale, dtype) for at, slide in enumerate(slides)}
+    name = (
+        f"features-{digest([dtype.name, [s.record.arrays[feature_set].checksum for s in slides]])}"
+    )
+    tasks = {(name, at, 0): (slide.features, feature_set, dtype) for at, slide in enumerate(slides)}
     return dask.array.Array(tasks, name, (tuple(map(len, slides)), (width,)), dtype=dtype)
 
 

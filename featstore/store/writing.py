@@ -8,6 +8,8 @@ from featstore.store import documents
 from featstore.store.layout import OUTLINES, PENDING, slide_key
 from featstore.store.records import Failure, Outline, Outlines, SlideRecord
 
+_ERASING = b"erasing"
+
 
 def commit(
     files: Files,
@@ -36,8 +38,31 @@ def discard(files: Files, slide_id: str) -> None:
     files.delete(f"slides/{key}/{METADATA}")
 
 
-def amend(files: Files, record: SlideRecord) -> None:
-    files.replace(f"slides/{slide_key(record.id)}/{METADATA}", documents.encode(record))
+def extend(
+    files: Files, record: SlideRecord, array_files: Mapping[str, bytes | memoryview]
+) -> None:
+    """The new arrays count from the moment when the record is replaced."""
+    folder = f"slides/{slide_key(record.id)}"
+    for name in {path.partition("/")[0] for path in array_files}:
+        files.delete(f"{folder}/{name}")  # damaged, or left by a killed job
+    files.write({f"{folder}/{name}": data for name, data in array_files.items()})
+    files.replace(f"{folder}/{METADATA}", documents.encode(record))
+
+
+def erase(files: Files, key: str) -> None:
+    """Delete all of a claimed slide. Its marker goes last, and tells `is_half_erased` of a kill."""
+    folder = f"slides/{key}"
+    files.replace(f"{folder}/{PENDING}", _ERASING)
+    for path in (f"{folder}/{METADATA}", f"outlines/{key}", f"failures/{key}"):
+        files.delete(path)
+    for name in set(files.children(folder)) - {PENDING}:
+        files.delete(f"{folder}/{name}")
+    files.delete(folder)
+
+
+def is_half_erased(files: Files, key: str) -> bool:
+    folder = f"slides/{key}"
+    return files.read(f"{folder}/{PENDING}") == _ERASING or not files.children(folder)
 
 
 def note_failure(files: Files, slide_id: str, reason: str) -> None:

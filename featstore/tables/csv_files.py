@@ -4,6 +4,7 @@ A cell that needs it is escaped with a leading apostrophe. docs/tables.md gives 
 """
 
 import csv
+import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -35,10 +36,14 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
 
 def read_csv(path: Path) -> Iterator[dict[str, str]]:
     """The rows of a file that featstore wrote, by heading. `read_table` is for people's tables."""
-    with path.open(encoding="utf-8", newline="") as file:
-        rows = (list(map(unescape, row)) for row in csv.reader(file) if row)
-        header = next(rows, [])
-        yield from (dict(zip(header, row, strict=True)) for row in rows)
+    rows = csv_rows(path.read_bytes().decode())
+    header = next(rows, [])
+    return (dict(zip(header, row, strict=True)) for row in rows)
+
+
+def csv_rows(text: str) -> Iterator[list[str]]:
+    """Undoes `csv_text`."""
+    return (list(map(unescape, row)) for row in csv.reader(io.StringIO(text, newline="")) if row)
 
 
 def escape(text: str) -> str:

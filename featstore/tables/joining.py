@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from featstore.patient_ids import patient_key, shared_patients, tcga_barcode, told_apart
 from featstore.tables.columns import Row, Table, TableError
-from featstore.tables.patients import patient_key, shared_patients, told_apart
-from featstore.tables.slide_ids import SlideNames, tcga_barcode
+from featstore.tables.slide_ids import SlideNames
 from featstore.text import some
 
 

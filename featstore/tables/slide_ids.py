@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
 
+from featstore.patient_ids import tcga_barcode
 from featstore.tables.csv_files import by_cell
 from featstore.text import normalise
 
@@ -15,7 +15,6 @@ SLIDE_EXTENSIONS = (
 )
 
 _EXTENSION = re.compile(f"(?<=.)({'|'.join(map(re.escape, SLIDE_EXTENSIONS))})$", re.IGNORECASE)
-_TCGA = re.compile(r"TCGA-(?P<site>[A-Z0-9]{2})-[A-Z0-9]{4}(?![A-Z0-9])", re.IGNORECASE)
 _TCGA_UUID = re.compile(r"[._-][0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
 _TCGA_GROUPS = (12, 15, 16)  # how long the barcodes of a patient, a sample and a vial are
 
@@ -23,19 +22,6 @@ _TCGA_GROUPS = (12, 15, 16)  # how long the barcodes of a patient, a sample and 
 def slide_id(file_name: str) -> str:
     """A slide file's name without its slide extension, and otherwise as it was typed."""
     return _EXTENSION.sub("", file_name)
-
-
-class Barcode(NamedTuple):
-    """What a TCGA barcode tells: the patient, and the hospital (tissue source site)."""
-
-    patient: str
-    site: str
-
-
-def tcga_barcode(text: str) -> Barcode | None:
-    """The barcode that `text` starts with, if any."""
-    found = _TCGA.match(text)
-    return Barcode(found[0].upper(), found["site"].upper()) if found else None
 
 
 class SlideNames:

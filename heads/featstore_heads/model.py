@@ -6,13 +6,13 @@ from typing import Self, TypeVar
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from featstore.identity.roster import FoldName, Roster, read_roster
 from featstore.storage.files import MANIFEST
 from featstore.store import models
 from featstore.store.models import Contents, ModelFiles
-from featstore.store.space import ScaleName
+from featstore.store.set_names import SetName
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.settings import Settings
 from featstore_heads.trainers.interface import Tensors
@@ -28,7 +28,8 @@ class Manifest(Contents):
     settings: Settings
     classes: list[str] = Field(min_length=2)
     positive: str | None
-    scales: list[ScaleName] = Field(min_length=1)
+    sets: list[SetName] = Field(min_length=1, validation_alias=AliasChoices("sets", "scales"))
+    """Version 1 calls them scales."""
     region: str
     folds: list[FoldName] = Field(min_length=1)
     detector: bool
@@ -39,13 +40,13 @@ class Manifest(Contents):
     def _fits_together(self) -> Self:
         sizes = {len(part) for d in self.decisions.values() for part in (d.slopes, d.offsets)}
         fits = self.region in self.decisions and sizes == {len(self.classes)}
-        if not fits or set(self.scales) != set(self.space.scales):
-            raise ValueError("its scales, classes and thresholds do not fit together")
+        if not fits or set(self.sets) != set(self.space.sets):
+            raise ValueError("its feature sets, classes and thresholds do not fit together")
         return self
 
 
-def weights_name(kind: str, scale: str, fold: str) -> str:
-    return f"{kind}/{scale}-{fold}.safetensors"
+def weights_name(kind: str, set_name: str, fold: str) -> str:
+    return f"{kind}/{set_name}-{fold}.safetensors"
 
 
 def pack_tensors(tensors: Tensors) -> bytes:

@@ -10,13 +10,13 @@ _MARGIN = 1.25
 
 
 def typical_range(means: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """From the (N, D) mean vectors of the training slides at each scale. It keeps none of them.
+    """From the (N, D) mean vectors of the training slides in each set. None of them is kept.
 
     A slide's distance is the root mean square of its mean vector's z-scores. The limit is a margin
     above the 99th percentile of the training slides' distances, each measured without itself.
     """
     tensors = {}
-    for scale, rows in means.items():
+    for name, rows in means.items():
         count, center = len(rows), rows.mean(axis=0, dtype=np.float64).astype(np.float32)
         squares = (rows - center) ** 2
         variance = squares.sum(axis=0) / (count - 1)
@@ -26,12 +26,12 @@ def typical_range(means: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         others = np.maximum(squares.sum(axis=0) - squares * inflation, 0) / (count - 2)
         distances = np.sqrt((squares * inflation**2 / (others + floor)).mean(axis=1))
         limit = _MARGIN * max(np.percentile(distances, 99), 1e-3)
-        tensors[f"center/{scale}"] = center
-        tensors[f"reach/{scale}"] = (np.sqrt(variance + floor) * limit).astype(np.float32)
+        tensors[f"center/{name}"] = center
+        tensors[f"reach/{name}"] = (np.sqrt(variance + floor) * limit).astype(np.float32)
     return tensors
 
 
 def distance(typical: Tensors, means: Mapping[str, np.ndarray]) -> float:
-    """At the scale where the slide is most unusual. Above 1 it is unlike the training slides."""
+    """In the set where the slide is most unusual. Above 1 it is unlike the training slides."""
     offsets = ((mean - typical[f"center/{s}"]) / typical[f"reach/{s}"] for s, mean in means.items())
     return max(float(np.sqrt((offset**2).mean())) for offset in offsets)

@@ -1,10 +1,11 @@
-"""From each scale's row predictions to a slide's ensemble."""
+"""From each feature set's row predictions to a slide's ensemble."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from featstore_heads.data.selection import Selection
 from featstore_heads.settings import ENSEMBLE
 from featstore_heads.trainers.interface import Prediction
 
@@ -13,54 +14,63 @@ _FALLBACK_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Outcome:
-    """Per scale and for the ensemble: (N, K) probabilities of `rows`, and the slide's (K,)."""
+    """Per feature set and for the ensemble: (N, K) probabilities of `rows`, and the slide's (K,).
 
-    rows: np.ndarray
+    Sets on different grids have an ensemble by slide only.
+    """
+
+    rows: Selection
     locations: Mapping[str, np.ndarray]
     pooled: dict[str, np.ndarray]
 
     @staticmethod
-    def of(rows: np.ndarray, predictions: Mapping[str, Prediction]) -> "Outcome":
-        """From each scale's prediction for `rows`."""
-        lazy = Outcome.on_demand(rows, list(predictions), predictions.__getitem__)
+    def of(rows: Selection, predictions: Mapping[str, Prediction]) -> "Outcome":
+        """From each set's prediction for `rows`."""
+        lazy = Outcome.on_demand(rows, predictions.__getitem__)
         return Outcome(rows, dict(lazy.locations), lazy.pooled)
 
     @staticmethod
-    def on_demand(
-        rows: np.ndarray, scales: Sequence[str], read: Callable[[str], Prediction]
-    ) -> "Outcome":
+    def on_demand(rows: Selection, read: Callable[[str], Prediction]) -> "Outcome":
         """Keeps only the slide's probabilities, and calls `read` whenever the rows' are needed."""
-        pooled = {scale: _rounded(read(scale).pooled()) for scale in scales}
-        return Outcome(rows, _Locations(scales, read), pooled | {ENSEMBLE: mean(pooled.values())})
+        pooled = {name: _rounded(read(name).pooled()) for name in rows.sets}
+        locations = _Locations(list(pooled), read, one_grid=len(rows.grids) == 1)
+        return Outcome(rows, locations, pooled | {ENSEMBLE: mean(pooled.values())})
 
     @staticmethod
-    def average(outcomes: Sequence["Outcome"]) -> "Outcome":
-        """Of several folds' outcomes for the same rows."""
-        if len(outcomes) == 1:
-            return outcomes[0]
-        names = outcomes[0].pooled
-        return Outcome(
-            outcomes[0].rows,
-            {name: mean(outcome.locations[name] for outcome in outcomes) for name in names},
-            {name: mean(outcome.pooled[name] for outcome in outcomes) for name in names},
-        )
+    def average(outcomes: Iterable["Outcome"]) -> "Outcome":
+        """Of several folds' outcomes for the same rows. Holds one of them at a time."""
+        rest = iter(outcomes)
+        first, count = next(rest), 1
+        locations, pooled = first.locations, first.pooled
+        for outcome in rest:
+            count += 1
+            locations = {name: sums + outcome.locations[name] for name, sums in locations.items()}
+            pooled = {name: sums + outcome.pooled[name] for name, sums in pooled.items()}
+        if count == 1:
+            return first
+        means = ({name: v / count for name, v in sums.items()} for sums in (locations, pooled))
+        return Outcome(first.rows, *means)
 
 
 @dataclass(frozen=True, eq=False)
 class _Locations(Mapping[str, np.ndarray]):
-    scales: Sequence[str]
+    sets: Sequence[str]
     read: Callable[[str], Prediction]
+    one_grid: bool
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if name == ENSEMBLE:
-            return mean(self[scale] for scale in self.scales)
+        if name == ENSEMBLE and self.one_grid:
+            return mean(self[own] for own in self.sets)
         return self.read(name).probabilities
 
+    def __contains__(self, name: object) -> bool:
+        return name in list(self)
+
     def __iter__(self) -> Iterator[str]:
-        return iter([*self.scales, ENSEMBLE])
+        return iter([*self.sets, ENSEMBLE] if self.one_grid else self.sets)
 
     def __len__(self) -> int:
-        return len(self.scales) + 1
+        return len(self.sets) + self.one_grid
 
 
 def _rounded(probabilities: np.ndarray) -> np.ndarray:

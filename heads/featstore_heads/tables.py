@@ -39,10 +39,10 @@ def shown_class(probabilities: np.ndarray) -> int:
 
 
 def probability_cells(pooled: Mapping[str, np.ndarray]) -> Row:
-    """`probability`, then one cell per scale, from each one's (K,) probabilities."""
+    """`probability`, then one cell per feature set, from each one's (K,) probabilities."""
     shown = shown_class(pooled[ENSEMBLE])
-    scales = {name: float(values[shown]) for name, values in pooled.items() if name != ENSEMBLE}
-    return {"probability": float(pooled[ENSEMBLE][shown]), **scales}
+    sets = {name: float(values[shown]) for name, values in pooled.items() if name != ENSEMBLE}
+    return {"probability": float(pooled[ENSEMBLE][shown]), **sets}
 
 
 def decision_cells(probabilities: np.ndarray, decision: Decision, classes: Sequence[str]) -> Row:

@@ -65,7 +65,7 @@ def test_options_come_from_a_toml_file_and_typed_ones_win(tmp_path, monkeypatch)
     )
     assert json.loads(run("extract", "--config", "lab.toml", "--stain", "none").stdout)["extracted"]
     found = json.loads(run("info", "s", "--json").stdout)
-    assert (found["scales"], found["space"]["stain"]) == (["5x", "10x"], "none")
+    assert (found["scales"], found["space"]["sets"]["10x"]["stain"]) == (["5x", "10x"], "none")
 
 
 @pytest.mark.parametrize(

@@ -91,11 +91,11 @@ def test_one_slide_on_two_grids_is_not_taken_for_a_repeat(tmp_path):
 
 def test_unlike_stores_are_refused_with_the_difference(tmp_path):
     a, b = make_store(tmp_path / "a", {"a": 1}), make_store(tmp_path / "b", {"b": 2})
-    with pytest.raises(FeatureSpaceError, match="encoder at 10x: mine against theirs"):
+    with pytest.raises(FeatureSpaceError, match="encoder at 5x, 10x: mine against theirs"):
         merge([a, make_store(tmp_path / "c", {}, encoder="theirs")], tmp_path / "m")
     fewer = pack(b, tmp_path / "p.zip", scales=10).file
     for stores in ([a, fewer], [fewer, a]):
-        with pytest.raises(FeatureSpaceError, match="scales: "):
+        with pytest.raises(FeatureSpaceError, match="scales.: "):
             merge(stores, tmp_path / "m")
     probes = [{"10x": vectors(seed)["10x"].astype(np.float32)} for seed in (1, 2)]
     probed = [ensure_store(tmp_path / str(n), a.space, p, {}) for n, p in enumerate(probes)]

@@ -13,11 +13,11 @@ import featstore
 import featstore_heads
 from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
 from featstore.exchange import pack
+from featstore.patient_ids import patient_digest
 from featstore.store import documents, models
 from featstore.store.creation import ensure_store
 from featstore.store.records import Pretraining
 from featstore.tables.columns import read_table
-from featstore.tables.patients import patient_digest
 from tests.stores import TUMOR, make_store, run, vectors
 
 SLIDES = {"biopsy-one": 1, "biopsy-two": 2, "resection": 3}

@@ -15,9 +15,9 @@ from featstore.encoders.weights import DEFAULT_ENCODER, encoder_bytes, load_enco
 from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError, StoreError
 from featstore.exchange import pack
 from featstore.extract import extract
+from featstore.patient_ids import patient_digest
 from featstore.store import arrays
 from featstore.store.records import Pretraining
-from featstore.tables.patients import patient_digest
 from tests import synthetic
 from tests.stores import content, forge, run
 
@@ -200,7 +200,7 @@ def test_self_trained_encoders_travel_with_a_model_but_their_slides_do_not(labs,
     changed = tensors | {"bn1.bias": tensors["bn1.bias"] + 0.01}
     (encoders / "10x.safetensors").write_bytes(encoder_bytes(changed, record))
     extract(north / "slides", tmp_path / "s", scales=10, encoder=encoders)
-    weights = featstore.open_store(tmp_path / "s").space.scales["10x"].weights
+    weights = featstore.open_store(tmp_path / "s").space.sets["10x"].weights
 
     options = {"pseudonymize": True, "labels": north / "clinic.csv", "columns": "status"}
     sent = pack(tmp_path / "s", tmp_path / "s.zip", **options).file

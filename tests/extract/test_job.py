@@ -82,7 +82,7 @@ def test_a_slide_keeps_its_record_mask_and_thumbnail(slides, store):
         ({"encoder": "timm/resnet50.a1_in1k"}, "encoder at 10x.*tv_in1k.*a1_in1k"),
         ({"stain": "none"}, "stain method: vahadane against none"),
         ({"stain_target": "target.png"}, "stain target"),
-        ({"scales": "5,10"}, "scales: 10x against 5x, 10x"),
+        ({"scales": "5,10"}, "scales.: 10x against 5x, 10x"),
         ({"overlap": 0.5}, "stride of 224 µm.*112 µm"),
     ],
 )
@@ -208,7 +208,9 @@ def test_staintools_is_a_feature_space_of_its_own(slides, store, tmp_path):
     quick(slides / "a.svs", store, stain="staintools")
     quick(slides / "a.svs", tmp_path / "ours")
     theirs, ours = featstore.open_store(store), featstore.open_store(tmp_path / "ours")
-    assert theirs.space.differences(ours.space) == ["stain method: staintools against vahadane"]
+    assert theirs.space.differences(ours.space) == [
+        "stain method at 10x: staintools against vahadane"
+    ]
     assert oracles.cosines(theirs["a"].features("10x"), ours["a"].features("10x")).min() > 0.98
 
 

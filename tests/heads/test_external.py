@@ -6,7 +6,7 @@ import pytest
 import featstore_heads
 from featstore.errors import SettingsError
 from featstore.exchange import merge, pack
-from featstore.tables.patients import patient_digest
+from featstore.patient_ids import patient_digest
 from tests.heads import cohorts
 
 LABELS = [0, 1] * 10

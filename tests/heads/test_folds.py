@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from featstore.errors import FeatstoreError
 from featstore.identity.people import Identity
+from featstore.patient_ids import patient_digest
 from featstore.store import documents
 from featstore.store.records import Pretraining
-from featstore.tables.patients import patient_digest
 from featstore_heads.data.folds import FoldError, make_folds
 from featstore_heads.data.study import Subject
 from tests.heads import cohorts

@@ -12,7 +12,7 @@ import featstore
 import featstore_heads
 from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError
 from featstore.store import Geometry, SlideRecord
-from featstore.store.creation import ensure_store
+from featstore.store.creation import ensure_store, foreign_space
 from featstore_cli.commands import main
 from featstore_heads import ModelError, score
 from tests.heads import cohorts
@@ -83,11 +83,7 @@ def test_another_feature_space_or_a_probe_that_disagrees_is_refused(trained, tmp
         score(trained.model, other, out=tmp_path / "s.csv")
 
     probe = np.random.default_rng(0).normal(size=(2, DIM)).astype(np.float32)
-    space = other.space.model_copy(
-        update={
-            "scales": {"10x": other.space.scales["10x"].model_copy(update={"encoder": "synthetic"})}
-        }
-    )
+    space = foreign_space("synthetic", {"10x": DIM}, 224)
     for name, error in (("a", 0), ("b", 1e-4), ("c", 0.2)):
         ensure_store(tmp_path / f"{name}.zarr", space, {"10x": probe + error}, {})
     a, b, c = (cohorts.make(tmp_path, [0, 1] * 5, scales=["10x"], name=name) for name in "abc")

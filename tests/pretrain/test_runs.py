@@ -19,10 +19,10 @@ from featstore.encoders.device import pick_device
 from featstore.encoders.weights import load_encoders
 from featstore.errors import FeatstoreError
 from featstore.extract import extract
+from featstore.patient_ids import patient_digest
 from featstore.pretrain import pretrain
 from featstore.pretrain.loop import collapse
 from featstore.pretrain.network import Network
-from featstore.tables.patients import patient_digest
 from featstore_cli.commands import main
 from tests import synthetic
 from tests.pretrain.runs import QUICK, arguments
@@ -47,7 +47,7 @@ def test_a_store_takes_the_encoders_stain_and_carries_its_record(slides, trained
     assert extract(slides, tmp_path / "s", encoder=trained, scales="10").ok
     store = featstore.open_store(tmp_path / "s")
     record = store.header.pretraining["10x"]
-    assert store.space.stain == "none"
+    assert store.space.sets["10x"].stain == "none"
     assert record.fingerprints == sorted(slide.fingerprint for slide in store.records())
     assert record.patients == [patient_digest("tcga-aa-0001")]
     assert record.settings["method"] == "neighbor"

@@ -14,7 +14,7 @@ from featstore.exchange import pack
 from featstore.store import FeatureSpace, Geometry, SlideRecord
 from featstore.store.creation import ensure_store
 from featstore.store.records import FORMAT_VERSION, Pretraining, Sampling, StainFit
-from featstore.store.space import ScaleSpace, Stains
+from featstore.store.space import Recipe, Stains
 from tests.stores import TUMOR, centers
 
 ROWS = {"long": 1025, "é 1/2": 3, "s2": 4, "s3": 4, "s4": 4, "s5": 4}
@@ -33,14 +33,9 @@ def features(slide, scale):
 def make_store(path):
     stains = Stains(haematoxylin=(0.6, 0.7, 0.3), eosin=(0.2, 0.9, 0.3), strength=(2, 1))
     scale = {"patch_px": 224, "dim": 3, "encoder": "synthetic", "weights": "0" * 64}
-    space = FeatureSpace(
-        scales={name: ScaleSpace(mpp=mpp, **scale) for name, mpp in SCALES.items()},
-        pixel_rule=1,
-        input_mean=(0.5, 0.5, 0.5),
-        input_std=(0.25, 0.25, 0.25),
-        stain="vahadane",
-        stain_target=stains,
-    )
+    scale |= {"pixel_rule": 1, "input_mean": (0.5,) * 3, "input_std": (0.25,) * 3}
+    scale |= {"stain": "vahadane", "stain_target": stains}
+    space = FeatureSpace(sets={name: Recipe(mpp=mpp, **scale) for name, mpp in SCALES.items()})
     trained = Pretraining(
         scale="10x", stain="vahadane", stain_target=stains, settings={}, fingerprints=["file 0"]
     )

@@ -31,7 +31,8 @@ def test_a_store_reads_as_it_was_written(released, tmp_path, name, how):
     store = featstore.open_store(released / name if how == "in place" else tmp_path)
     assert featstore.verify(store).ok
     assert (store.slide_ids, featstore.info(store).empty) == (sorted(ROWS), ["blank"])
-    assert (store.space.stain, store.space.stain_target.strength) == ("vahadane", (2, 1))
+    recipe = store.space.sets["10x"]
+    assert (recipe.stain, recipe.stain_target.strength) == ("vahadane", (2, 1))
     np.testing.assert_array_equal(store.probe["5x"], PROBE)
     for number, (slide_id, rows) in enumerate(ROWS.items()):
         slide = store[slide_id]

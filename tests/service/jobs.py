@@ -17,7 +17,7 @@ FEATSTORE = str(Path(sys.executable).with_name("featstore"))
 QUICK = ["--scales", "10", "--device", "cpu", "--log-format", "json", "--json"]
 
 
-class ExtractionPlugin:
+class Job:
     def __init__(self, slides, store, *options):
         command = [FEATSTORE, "extract", slides, "--store", store, *QUICK, *options]
         self.process = subprocess.Popen(

@@ -15,7 +15,7 @@ import pytest
 
 import featstore
 from featstore.extract import extract
-from tests.service.jobs import FEATSTORE, QUICK, ExtractionPlugin, assert_equal_stores
+from tests.service.jobs import FEATSTORE, QUICK, Job, assert_equal_stores
 
 KILLS = int(os.environ.get("FEATSTORE_KILLS", 3))
 
@@ -38,7 +38,7 @@ def until(condition):
 @pytest.mark.parametrize("seed", range(KILLS))
 def test_a_job_killed_at_a_random_moment(archive, undisturbed, tmp_path, seed):
     store, chance = tmp_path / "s", random.Random(seed)
-    with ExtractionPlugin(archive, store) as job:
+    with Job(archive, store) as job:
         until(store.exists)
         # One in five dies while it makes the store, and the others between or inside slides.
         for _ in range(0 if seed % 5 == 2 else chance.randrange(1, 16)):
@@ -54,7 +54,7 @@ def test_a_job_killed_at_a_random_moment(archive, undisturbed, tmp_path, seed):
 
 
 def test_a_job_killed_on_s3_loses_its_claims_to_the_next(archive, undisturbed, s3):
-    with ExtractionPlugin(archive, s3.url) as job:
+    with Job(archive, s3.url) as job:
         job.wait_for(event="slide")
     claims = s3.client.list_objects_v2(Bucket=s3.bucket, Prefix="cohort.zarr/claims/s")
     assert claims["KeyCount"] > 0
@@ -67,7 +67,7 @@ def test_a_worker_killed_in_the_middle_of_a_slide(archive, undisturbed, tmp_path
             if any(file.path.endswith(".svs") for file in child.open_files()):
                 return child
 
-    with ExtractionPlugin(archive, tmp_path / "s", "--workers", 2) as job:
+    with Job(archive, tmp_path / "s", "--workers", 2) as job:
         job.wait_for(event="slide")
         until(reading).kill()
         status, summary = job.result()
@@ -92,7 +92,7 @@ def test_a_disk_that_fills_up(archive, undisturbed, tmp_path):
 
 
 def test_an_s3_server_that_stops(archive, undisturbed, s3):
-    with ExtractionPlugin(archive, s3.url) as job:
+    with Job(archive, s3.url) as job:
         job.wait_for(event="slide")
         s3.stop()
         try:
@@ -107,7 +107,7 @@ def test_an_s3_server_that_stops(archive, undisturbed, s3):
 @pytest.mark.parametrize("place", ["disk", "s3"])
 def test_two_jobs_race_and_no_slide_is_done_twice(archive, undisturbed, tmp_path, request, place):
     store = request.getfixturevalue("s3").url if place == "s3" else tmp_path / "s"
-    with ExtractionPlugin(archive, store) as one, ExtractionPlugin(archive, store) as other:
+    with Job(archive, store) as one, Job(archive, store) as other:
         one.wait_for(event="slide")
         growing = featstore.open_store(store)
         while one.process.poll() is None:  # a reader sees whole slides only
@@ -123,7 +123,7 @@ def test_two_jobs_race_and_no_slide_is_done_twice(archive, undisturbed, tmp_path
     ("number", "options"), [(signal.SIGTERM, ()), (signal.SIGINT, ("--workers", 1))]
 )
 def test_a_signal_stops_the_job_in_order(archive, undisturbed, tmp_path, number, options):
-    with ExtractionPlugin(archive, tmp_path / "s", *options) as job:
+    with Job(archive, tmp_path / "s", *options) as job:
         job.wait_for(event="slide")
         job.signal(number)
         status, summary = job.result()

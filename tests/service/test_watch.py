@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import featstore
 from featstore.extract import extract
 from tests import synthetic
-from tests.service.jobs import ExtractionPlugin
+from tests.service.jobs import Job
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def watching(folder, store, settle):
 def test_a_slide_is_read_once_it_is_fully_written_and_sigterm_ends_the_watch(archive, tmp_path):
     (tmp_path / "inbox").mkdir()
     data = (archive / "s02.svs").read_bytes()
-    with ExtractionPlugin(tmp_path / "inbox", tmp_path / "s", "--watch", "--settle", 2) as job:
+    with Job(tmp_path / "inbox", tmp_path / "s", "--watch", "--settle", 2) as job:
         job.wait_for(event="message")
         with (tmp_path / "inbox/new.svs").open("wb", buffering=0) as file:
             for start in range(0, len(data), len(data) // 30):

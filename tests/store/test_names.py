@@ -1,6 +1,7 @@
 import pytest
 
-from featstore.tables.slide_ids import SlideNames, slide_id, tcga_barcode
+from featstore.patient_ids import tcga_barcode
+from featstore.tables.slide_ids import SlideNames, slide_id
 
 BARCODE = "TCGA-AB-1234-01Z-00-DX1"
 FILE = f"{BARCODE}.0A1B2C3D-1111-2222-3333-444455556666"

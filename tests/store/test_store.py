@@ -166,9 +166,9 @@ def test_chunks_swapped_between_slides_are_caught(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     make(tmp_path)
     document = json.loads((tmp_path / "zarr.json").read_text())
-    document["attributes"]["featstore"]["format_version"] = 2
+    document["attributes"]["featstore"]["format_version"] = 3
     (tmp_path / "zarr.json").write_text(json.dumps(document))
-    with pytest.raises(StoreError, match=r"version 2.*Upgrade"):
+    with pytest.raises(StoreError, match=r"version 3.*Upgrade"):
         featstore.open_store(tmp_path)
 
 
@@ -176,7 +176,7 @@ def test_another_feature_space_is_refused_with_the_differences(tmp_path):
     make(tmp_path)
     with pytest.raises(FeatureSpaceError) as error:
         featstore.create_store(tmp_path, encoder="other", dims={"10x": 9})
-    for words in ("scales: 5x, 10x against 10x", "mine against other", "8 against 9"):
+    for words in ("(scales): 5x, 10x against 10x", "mine against other", "8 against 9"):
         assert words in str(error.value)
 
 

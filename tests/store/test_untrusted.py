@@ -39,7 +39,7 @@ def with_rows(rows):
         declare("10x", dtype="object"),
         declare("thumbnail", shape=[1000, 2**24, 3]),
         declare("../../../outside"),
-        lambda record: record["arrays"].pop("5x"),
+        lambda record: record["arrays"].pop("centers"),
         lambda record: record.update(id=" "),
         lambda record: record.update(id="../b"),
     ],
@@ -59,7 +59,7 @@ def test_absurd_records_are_refused_before_any_allocation(tmp_path, change):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda header: header["space"]["scales"]["10x"].update(dim=10**9),
+        lambda header: header["space"]["sets"]["10x"].update(dim=10**9),
         lambda header: header["probe"].update(
             {"10x": {"shape": [2**24, 8], "dtype": "float32", "checksum": "0"}}
         ),

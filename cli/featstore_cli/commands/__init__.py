@@ -72,6 +72,8 @@ for _command in (
     pretraining.compare,
     stores.info,
     stores.verify,
+    stores.remove,
+    stores.rename,
     sharing.pack,
     sharing.merge,
     sharing.export,

@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from featstore.errors import FeatstoreError, SettingsError
-from featstore_cli.commands.output import count, json_option, print_json, say
+from featstore_cli.commands.output import (
+    count,
+    json_option,
+    print_json,
+    restore_option,
+    say,
+    say_removed,
+)
 
 if TYPE_CHECKING:
     from featstore.extract import Summary
@@ -75,14 +82,25 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option(
     "--like",
     metavar="STORE|MODEL",
-    help="Take the scales, weights, stain and overlap from another lab's store or model.",
+    help="Take the feature sets, with their weights, stain and overlap, from a store or model.",
 )
+@click.option("--sets", metavar="LIST", help="With --like, only these of its feature sets.")
 @click.option("--scales", metavar="LIST", help="Magnifications to embed.  [default: 2.5,5,10]")
 @click.option(
     "--encoder",
     metavar="NAME|FILE|DIR",
-    help="ResNet-50 weights: a Hugging Face name, a file, or a folder with a file per scale.  "
-    "[default: timm/resnet50.tv_in1k]",
+    multiple=True,
+    help="ResNet-50 weights: a Hugging Face name, a file, or a folder with a file per scale. "
+    "May be repeated.  [default: timm/resnet50.tv_in1k]",
+)
+@click.option(
+    "--name",
+    metavar="NAME",
+    multiple=True,
+    help="Name an encoder's feature sets NAME-10x and so on. Once for each --encoder.",
+)
+@click.option(
+    "--add", is_flag=True, help="Add these features to a store that has others, on its locations."
 )
 @_overlap
 @_annotations
@@ -111,6 +129,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option(
     "--repair", is_flag=True, help="Check all finished slides' checksums, and redo damaged ones."
 )
+@restore_option
 @click.option(
     "--log-format",
     type=click.Choice(["text", "json"]),
@@ -164,6 +183,8 @@ def _stop_on_signal() -> Iterator[threading.Event]:
 
 
 def _say_summary(summary: "Summary", store: str) -> None:
+    from featstore.store.health import describe_missing
+    from featstore.store.set_names import prefix_of
     from featstore.text import duration
 
     for path in summary.unmatched_annotations:
@@ -179,6 +200,11 @@ def _say_summary(summary: "Summary", store: str) -> None:
         total = sum(summary.stages.values())
         shares = ", ".join(f"{name} {spent / total:.0%}" for name, spent in summary.stages.items())
         say(f"Time: {shares}. {summary.advice or ''}".rstrip())
+    if summary.embeddings and any(map(prefix_of, summary.feature_sets)):
+        say(f"Feature sets: {', '.join(summary.feature_sets)}.")
+    say_removed(summary.removed)
+    for line in describe_missing(summary.missing):
+        say(f"{line} To complete them, extract those slides with --like {store}.")
     if summary.unfinished:
         say(f"Stopped with {count(len(summary.unfinished), 'slide')} to do. Run again to go on.")
     if summary.errors:

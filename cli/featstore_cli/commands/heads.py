@@ -75,11 +75,14 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
     "--head",
     type=click.Choice(["mlp", "linear", "attention"]),
     default="mlp",
-    help="The classifier for each scale. The fastest is linear.",
+    help="The classifier for each feature set. The fastest is linear.",
 )
 @click.option("--preset", type=click.Choice(["paper"]), help="The MLP's published recipe.")
 @click.option("--epochs", type=int, help="The most epochs for mlp or attention.")
-@click.option("--scales", metavar="LIST", help="Some of the store's scales, such as 5,10.")
+@click.option(
+    "--sets", metavar="LIST", help="Some of the store's feature sets, such as 10x,dino-20x."
+)
+@click.option("--scales", metavar="LIST", help="Only the sets at these scales, such as 5,10.")
 @click.option("--folds", default=5, help="Each tests once, and validates once.")
 @click.option("--repeats", default=1, help="Cross-validate this many times, with other folds.")
 @click.option("--folds-from", metavar="MODEL|TABLE", help="Use saved folds.")
@@ -87,7 +90,7 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--memory", metavar="SIZE", help="The budget, such as 4GB. [default: half of all]")
 @json_option
 def train(stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Cross-validate a classifier per scale, and their ensemble."""
+    """Cross-validate a classifier per feature set, and their ensemble."""
     import featstore_heads
 
     result = featstore_heads.train(stores, log=say, **options)
@@ -155,17 +158,19 @@ def _with_interval(found: "Estimate") -> str:
 
 def _say_table(rows: dict[str, dict[str, "Estimate"]]) -> None:
     width = max(8, *map(len, rows)) + 2
-    header = "".join(f"{name:22}" for name in next(iter(rows.values())))
+    columns = list(next(iter(rows.values())))
+    header = "".join(f"{name:22}" for name in columns)
     say(f"  {'':{width}}{header}".rstrip())
     for name, cells in rows.items():
-        say(f"  {name:{width}}{'   '.join(map(_with_interval, cells.values()))}")
+        figures = (_with_interval(cells[at]) if at in cells else "–" for at in columns)
+        say(f"  {name:{width}}{''.join(f'{figure:22}' for figure in figures)}".rstrip())
 
 
 def _say_results(results: "Results") -> None:
     metrics, levels = results.metrics, results.levels
     of = f"for {results.positive}" if results.positive else "of each class against the rest"
     say(f"AUC {of}{', mean of folds' if metrics.pooled_auc else ''}, with 95% intervals:")
-    _say_table({name: {at: found[at] for at in levels} for name, found in metrics.auc.items()})
+    _say_table({name: {at: f[at] for at in levels if at in f} for name, f in metrics.auc.items()})
     if pooled := metrics.pooled_auc.get("ensemble"):
         ways = (f"{_with_interval(pooled[level])} by {level}" for level in levels[1:])
         say(f"Pooled AUC of the ensemble: {', '.join(ways)}")

@@ -5,10 +5,13 @@ from typing import Any
 
 import click
 
-from featstore.text import printable
+from featstore.text import printable, some
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the result as one JSON object."
+)
+restore_option = click.option(
+    "--restore", is_flag=True, help="Also take slides that `remove` has withdrawn from the store."
 )
 
 
@@ -22,3 +25,11 @@ def print_json(result: dict[str, Any]) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def say_removed(slides: list[str]) -> None:
+    if slides:
+        say(
+            f"{count(len(slides), 'slide')} left out ({some(slides, 3)}), since they or their "
+            "patients were removed from the store. --restore brings them back."
+        )

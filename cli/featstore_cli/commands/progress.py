@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import rich.console
 import rich.progress
 
-from featstore.text import duration
+from featstore.text import duration, printable
 from featstore_cli.commands.output import count, say
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Bar:
         self._logged = time.monotonic()
 
     def say(self, line: str) -> None:
-        self._bar.console.out(line, highlight=False)
+        self._bar.console.out(printable(line), highlight=False)
 
     def show(self, fraction: float, text: str) -> None:
         self._bar.update(self._task, total=1, completed=fraction, description=text)
@@ -122,7 +122,7 @@ def _curve(values: "np.ndarray") -> str:
 def _describe(outcome: "SlideOutcome") -> str | None:
     if outcome.status == "failed":
         return f"Failed: {outcome.error}"
-    if outcome.status == "skipped" and not (outcome.error or outcome.notes):
+    if outcome.status in ("skipped", "removed") and not (outcome.error or outcome.notes):
         return None
     found = count(outcome.rows, "location") if outcome.rows else "no tissue"
     refused = [f"Its outlines were not stored: {outcome.error}"] if outcome.error else []

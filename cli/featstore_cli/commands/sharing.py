@@ -6,10 +6,20 @@ from typing import Any
 
 import click
 
-from featstore_cli.commands.output import count, json_option, print_json, say
+from featstore_cli.commands.output import (
+    count,
+    json_option,
+    print_json,
+    restore_option,
+    say,
+    say_removed,
+)
 
 _slides = click.option(
     "--slides", metavar="LIST|TABLE", help="Only these: ids with commas, or a table's slide column."
+)
+_sets = click.option(
+    "--sets", metavar="LIST", help="Only these feature sets, such as 10x,dino-10x."
 )
 _scales = click.option("--scales", metavar="LIST", help="Only these scales, such as 5,10.")
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace files that exist.")
@@ -19,6 +29,7 @@ _overwrite = click.option("--overwrite", is_flag=True, help="Replace files that 
 @click.argument("source", metavar="STORE|MODEL")
 @click.argument("file", metavar="FILE.zip")
 @_slides
+@_sets
 @_scales
 @click.option("--thumbnails", is_flag=True, help="Include a small picture of each slide.")
 @click.option("--pseudonymize", is_flag=True, help="Replace slide and patient ids by random ones.")
@@ -63,12 +74,14 @@ def pack(as_json: bool, **options: Any) -> None:
     help="The lab that the slides came from: once for all stores, or once for each.  "
     "[default: the recorded origin, or the store's name]",
 )
+@_sets
 @_scales
 @click.option("--skip-duplicates", is_flag=True, help="Keep only the first of a slide's copies.")
 @click.option("--rename-clashes", is_flag=True, help="Name a slide ORIGIN_ID if its id is taken.")
+@restore_option
 @json_option
 def merge(as_json: bool, **options: Any) -> None:
-    """Join stores of one feature space, without encoding again."""
+    """Join stores' slides, or their feature sets, without encoding again."""
     import featstore.exchange
 
     done = featstore.exchange.merge(**options)
@@ -80,6 +93,9 @@ def merge(as_json: bool, **options: Any) -> None:
         f"{count(len(done.added), 'slide')} added to {options['into']}, "
         f"{len(done.skipped)} already there, {len(done.failed)} failed."
     )
+    if done.joined:
+        say(f"{count(len(done.joined), 'slide')} gained feature sets.")
+    say_removed(done.removed)
     for origin, slides in done.origins.items():
         say(f"  from {origin}: {count(slides, 'slide')}")
     for note in done.notes:
@@ -96,6 +112,7 @@ def merge(as_json: bool, **options: Any) -> None:
 )
 @click.option("--out", required=True, metavar="DIR", help="The folder for the files.")
 @click.option("--scale", metavar="X", help="The magnification, such as 10.  [default: the finest]")
+@click.option("--set", "feature_set", metavar="NAME", help="The feature set, such as dino-10x.")
 @_slides
 @click.option(
     "--region", metavar="NAME|any|tissue", default="tissue", show_default=True, help="The rows."
@@ -103,7 +120,7 @@ def merge(as_json: bool, **options: Any) -> None:
 @_overwrite
 @json_option
 def export(as_json: bool, **options: Any) -> None:
-    """Write one scale's features as another tool's files."""
+    """Write one feature set as another tool's files."""
     import featstore.exchange
 
     done = featstore.exchange.export(**options)
@@ -131,6 +148,7 @@ def export(as_json: bool, **options: Any) -> None:
     help="The unit in older STAMP files: level-0 pixels, microns, or pixels at --scale.",
 )
 @click.option("--slide-table", metavar="TABLE", help="Each slide's `mpp` and `patient`.")
+@restore_option
 @json_option
 def import_(as_json: bool, **options: Any) -> None:
     """Add another tool's feature files to a store. What they do not say is asked for."""
@@ -141,6 +159,7 @@ def import_(as_json: bool, **options: Any) -> None:
         f"{len(done.imported)} imported, {len(done.skipped)} skipped, "
         f"{len(done.empty)} empty, {len(done.failed)} failed."
     )
+    say_removed(done.removed)
     _end(asdict(done), done.failed, as_json)
 
 

@@ -1,7 +1,10 @@
-"""`info` and `verify`."""
+"""`info`, `verify`, `remove` and `rename`."""
+
+from dataclasses import asdict
 
 import click
 
+from featstore.text import printable, some
 from featstore_cli.commands.output import count, json_option, print_json, say
 
 
@@ -9,39 +12,40 @@ from featstore_cli.commands.output import count, json_option, print_json, say
 @click.argument("store")
 @json_option
 def info(store: str, as_json: bool) -> None:
-    """Show a store's recipe and what it holds."""
+    """Show a store's feature sets and what it holds."""
     import featstore.store
+    from featstore.store.health import describe_missing
 
     found = featstore.store.info(store)
     if as_json:
         print_json(found.model_dump(mode="json"))
         return
-    click.echo(f"{store} (format version {found.format_version})")
-    click.echo(f"  {count(found.slides, 'slide')}, {count(found.locations, 'location')}")
-    for name in found.scales:
-        scale = found.space.scales[name]
-        click.echo(
-            f"  {name:>4}: {scale.patch_px} px at {scale.mpp:g} µm/px, "
-            f"{scale.dim} numbers from {scale.describe_encoder()}"
+    lines = [f"{count(found.slides, 'slide')}, {count(found.locations, 'location')}"]
+    width = max(map(len, found.feature_sets))
+    for name in found.feature_sets:
+        recipe = found.space.sets[name]
+        lines.append(
+            f"{name:>{width}}: {recipe.patch_px} px at {recipe.mpp:g} µm/px, {recipe.dim} "
+            f"dimensions from {recipe.describe_encoder()}, "
+            f"stain normalisation: {recipe.stain or 'unknown'}"
         )
-    click.echo(f"  stain normalisation: {found.space.stain or 'unknown'}")
-    for origin, slides in found.origins.items():
-        click.echo(f"  from {origin}: {count(slides, 'slide')}")
-    if found.empty:
-        click.echo(f"  no tissue: {', '.join(found.empty)}")
-    for slide, reason in found.failed.items():
-        click.echo(f"  failed: {slide}: {reason}")
-    for reason in found.damaged.values():
-        click.echo(f"  {reason}")
+    lines += describe_missing(found.missing)
+    lines += [f"from {origin}: {count(n, 'slide')}" for origin, n in found.origins.items()]
+    lines += [f"no tissue: {', '.join(found.empty)}"] if found.empty else []
+    lines += [f"failed: {slide}: {reason}" for slide, reason in found.failed.items()]
+    lines += found.damaged.values()
+    click.echo(printable("\n  ".join([f"{store} (format version {found.format_version})", *lines])))
 
 
 @click.command()
 @click.argument("store", metavar="STORE|MODEL")
 @click.option("--probe", is_flag=True, help="Also prove that this machine computes its features.")
-@click.option("--encoder", metavar="NAME|FILE|DIR", help="The weights for --probe, if it asks.")
+@click.option(
+    "--encoder", metavar="NAME|FILE|DIR", multiple=True, help="The weights for --probe, if it asks."
+)
 @click.option("--device", default="auto", help="For --probe: auto, cpu, cuda or cuda:N.")
 @json_option
-def verify(store: str, probe: bool, encoder: str | None, device: str, as_json: bool) -> None:
+def verify(store: str, probe: bool, encoder: tuple[str, ...], device: str, as_json: bool) -> None:
     """Check all of a store or model against its checksums."""
     import featstore.store
 
@@ -68,3 +72,46 @@ def verify(store: str, probe: bool, encoder: str | None, device: str, as_json: b
         print_json(result)
     if not result["ok"]:
         raise SystemExit(1)
+
+
+@click.command()
+@click.argument("store")
+@click.option("--slides", metavar="ID,...", default="", help="These slides.")
+@click.option(
+    "--patients",
+    metavar="ID,...",
+    default="",
+    help="All slides of these patients. An id that several origins use is ORIGIN/ID.",
+)
+@click.option("--sets", metavar="NAME,...", default="", help="These feature sets, of every slide.")
+@json_option
+def remove(store: str, as_json: bool, **what: str) -> None:
+    """Delete slides, patients or feature sets from a store for good."""
+    import featstore.edit
+
+    done = featstore.edit.remove(store, **what)
+    if what["slides"] or what["patients"]:
+        named = f" ({some(done.slides)})" if done.slides else ""
+        say(f"Removed {count(len(done.slides), 'slide')}{named} from {store}.")
+        say("Packs, exports and models that were made earlier still hold what they were given.")
+    if done.sets:
+        say(f"Removed {', '.join(done.sets)} from {store}.")
+    for note in done.notes:
+        say(note)
+    if as_json:
+        print_json(asdict(done))
+
+
+@click.command()
+@click.argument("store")
+@click.argument("old")
+@click.argument("new")
+@json_option
+def rename(store: str, old: str, new: str, as_json: bool) -> None:
+    """Give a slide another id, without extracting it again."""
+    import featstore.edit
+
+    featstore.edit.rename(store, old, new)
+    say(f"{old} is now {new}. Use that id in label tables.")
+    if as_json:
+        print_json({"old": old, "new": new})

@@ -25,8 +25,8 @@ from featstore.extract.distributed.worker import (
     attempt,
 )
 from featstore.extract.extractor import RETRY_SECONDS
+from featstore.extract.pipeline import Pipeline
 from featstore.extract.progress import SlideOutcome, Tally
-from featstore.extract.recipe import Recipe
 from featstore.extract.rules import Rules
 from featstore.slides.discovery import SlideSource
 from featstore.store import Store
@@ -38,8 +38,8 @@ _KILLER = (
 
 
 class Cluster:
-    def __init__(self, client: Client, job: str, scales: int, stop: threading.Event) -> None:
-        self._client, self._job, self._scales, self._stop = client, job, scales, stop
+    def __init__(self, client: Client, job: str, stop: threading.Event) -> None:
+        self._client, self._job, self._stop = client, job, stop
 
     def run(self, sources: Sequence[SlideSource], store: Store, rules: Rules, tally: Tally) -> None:
         """Returns when each slide is in the store or has failed, whichever job wrote it."""
@@ -112,15 +112,15 @@ class Cluster:
         tally.stopwatch.add(report.stages)
         if outcome := report.outcome:
             if outcome.status == "extracted":
-                tally.expect(outcome.slide, outcome.rows)
-                tally.advance(outcome.slide, outcome.rows * self._scales)
+                tally.expect(outcome.slide, outcome.embeddings)
+                tally.advance(outcome.slide, outcome.embeddings)
             tally.finish(outcome)
         return outcome is not None
 
 
 @contextmanager
 def cluster_for(
-    recipe: Recipe,
+    pipeline: Pipeline,
     store: Store,
     device: str,
     workers: int | None,
@@ -133,10 +133,10 @@ def cluster_for(
         if workers:
             client = stack.enter_context(local_client(workers))
             cores = max(1, usable_cores() // workers)
-            job = ExtractionPlugin(name, recipe, store.location, worker_devices(device), cores)
+            job = ExtractionPlugin(name, pipeline, store.location, worker_devices(device), cores)
         else:
             client = stack.enter_context(_connect(scheduler))
-            job = ExtractionPlugin(name, recipe, store.location, [device], None)
+            job = ExtractionPlugin(name, pipeline, store.location, [device], None)
         try:
             client.register_plugin(job)
         except (ImportError, AttributeError, RuntimeError) as error:
@@ -145,7 +145,7 @@ def cluster_for(
                 "for the scheduler and every worker."
             ) from error
         try:
-            yield Cluster(client, name, len(recipe.scales), stop)
+            yield Cluster(client, name, stop)
         finally:
             with suppress(Exception):  # the cluster may be gone
                 client.unregister_worker_plugin(name)

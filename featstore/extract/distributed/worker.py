@@ -10,13 +10,14 @@ from distributed import WorkerPlugin, get_worker
 from featstore.encoders.device import pick_device
 from featstore.errors import StoreError
 from featstore.extract.extractor import Extractor
-from featstore.extract.probe import require_probe
+from featstore.extract.pipeline import Pipeline
+from featstore.extract.probe import PROBE_ADVICE
 from featstore.extract.progress import SlideOutcome, Tally
-from featstore.extract.recipe import Recipe
 from featstore.extract.rules import Rules
 from featstore.resources import allow_malloc_tuning
 from featstore.slides.discovery import SlideSource
 from featstore.store import Store, open_store
+from featstore.store.compatibility import require_probe
 
 SLIDES_PER_WORKER = 2
 """So that a device has the next slide's patches when one slide ends."""
@@ -40,10 +41,10 @@ class ExtractionPlugin(WorkerPlugin):
     """
 
     def __init__(
-        self, name: str, recipe: Recipe, store: str, devices: list[str], cores: int | None
+        self, name: str, pipeline: Pipeline, store: str, devices: list[str], cores: int | None
     ) -> None:
         self.name = name
-        self._recipe, self._location, self._devices, self._cores = recipe, store, devices, cores
+        self._pipeline, self._location, self._devices, self._cores = pipeline, store, devices, cores
 
     def setup(self, worker: Any) -> None:
         # This runs on the worker's event loop, so the slow part waits for the first slide.
@@ -67,7 +68,7 @@ class ExtractionPlugin(WorkerPlugin):
             if self._stop.is_set():
                 return Report(None, self._worker, (self._device, 0), {})
             extractor, store = self._start()
-            tally = Tally(len(self._recipe.scales))
+            tally = Tally()
             extractor.sweep([source], store, rules, tally)
         device = str(extractor.device.torch), extractor.device.streams
         return Report(tally.outcomes.get(source.id), self._worker, device, tally.stopwatch.take())
@@ -83,11 +84,14 @@ class ExtractionPlugin(WorkerPlugin):
                         f"store and the slides at the same paths as the command. {error}"
                     ) from error
                 device = pick_device(self._device, self._cores)
-                extractor = Extractor(self._recipe, device, self._stop).__enter__()
+                extractor = Extractor(self._pipeline, device, self._stop).__enter__()
                 try:
                     where = f"Worker {self._worker}"
-                    store.require_space(self._recipe.space, where)
-                    require_probe(store, extractor.probe(), where)
+                    space, names = self._pipeline.space, (store.name, where)
+                    store.space.require_same(
+                        space, names=names, advice=PROBE_ADVICE, sets=space.sets
+                    )
+                    require_probe(store, extractor.probe(), where, PROBE_ADVICE)
                 except BaseException:
                     extractor.__exit__()
                     raise

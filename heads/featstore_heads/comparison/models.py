@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from featstore.errors import FeatstoreError, ModelError, SettingsError
+from featstore.patient_ids import patient_key
 from featstore.store import Store
 from featstore.tables.csv_files import by_cell, unescape
-from featstore.tables.patients import patient_key
 from featstore_heads.comparison.files import write_comparison
 from featstore_heads.comparison.table import (
     Comparison,
@@ -20,8 +20,8 @@ from featstore_heads.comparison.table import (
     MethodPredictions,
     tabulate,
 )
+from featstore_heads.data.selection import Selection, missing_sets, select_rows
 from featstore_heads.data.sources import Stores, gather_slides, open_stores
-from featstore_heads.data.study import region_rows
 from featstore_heads.model import Model, weights_name
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE, PathLike
@@ -48,7 +48,7 @@ def compare_models(
         entries[name] = held_out(path, name, opened)
         cautions.append((name, cautions_of(path)))
         made = Model(path).manifest
-        encoders = ", ".join(dict.fromkeys(s.encoder for s in made.space.scales.values()))
+        encoders = ", ".join(dict.fromkeys(s.encoder for s in made.space.sets.values()))
         budget.append(f"{name}: the {made.head} head on {encoders}; region: {made.region}.")
     target = Model(paths[0]).manifest.settings.target
     table = tabulate(target, entries, seed, merged_cautions(cautions))
@@ -125,14 +125,14 @@ def _read_predictions(table: Path, model: Model) -> Iterator[tuple[str, HeldOutC
                 member.cluster or person,
             )
             if len(classes) == 2:
-                columns = {scale: scale for scale in model.manifest.scales}
+                columns = {name: name for name in model.manifest.sets}
                 chances = {
                     k: float(row[c]) for k, c in (columns | {ENSEMBLE: "probability"}).items()
                 }
                 pooled = {name: np.array([1 - chance, chance]) for name, chance in chances.items()}
             else:  # the table has every class's probability for the ensemble alone
                 pooled = {ENSEMBLE: np.array([float(row[c]) for c in class_columns(classes)])}
-            outcome = Outcome(np.empty(0, int), {}, pooled)
+            outcome = Outcome(Selection({}), {}, pooled)
             yield f"r{row.get('repeat', 1)}f{row['fold']}", HeldOutCase(slide, outcome)
 
 
@@ -142,19 +142,21 @@ def _with_locations(
     made = model.manifest
     if made.head not in BUILT_IN:
         raise ModelError(f"{model.name} has a head of its own, {made.head}. Leave out --store.")
-    own = [store for store in stores if not made.space.differences(store.space, made.scales)]
+    own = [store for store in stores if not made.space.differences(store.space, made.sets)]
     slides = gather_slides(own)[0] if own else {}
     head = choose_head(made.head)
     scored: dict[str, list[HeldOutCase]] = {}
     for fold, cases in folds.items():
-        heads = {s: head.load(model.tensors(weights_name("heads", s, fold))) for s in made.scales}
+        heads = {s: head.load(model.tensors(weights_name("heads", s, fold))) for s in made.sets}
         scored[fold] = []
         for case in cases:
             slide, outcome = slides.get(case.subject.id), None
             if slide and slide.record.fingerprint == case.subject.fingerprint:
-                rows = region_rows(slide, made.region, made.settings.min_region_fraction)
+                rows = missing_sets(slide, heads) or select_rows(
+                    slide, heads, made.region, made.settings.min_region_fraction
+                )
                 if not isinstance(rows, str):
-                    stored = {scale: slide.features(scale, np.float16)[rows] for scale in heads}
+                    stored = {s: slide.features(s, np.float16)[rows.of(s)] for s in heads}
                     outcome = Outcome.of(rows, {s: predict(heads[s], stored[s]) for s in heads})
             recorded = case.outcome.pooled
             if outcome is None or abs(outcome.pooled[ENSEMBLE] - recorded[ENSEMBLE]).max() > 0.01:

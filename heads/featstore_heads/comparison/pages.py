@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from featstore.store.set_names import set_title
 from featstore_heads.comparison.table import AucTable, Cell, Comparison
 from featstore_heads.settings import ENSEMBLE
 from featstore_heads.tables import Row
@@ -37,7 +38,7 @@ class Grid(NamedTuple):
 
 def grids(table: AucTable, *, differences: bool) -> Iterator[Grid]:
     """By slide, and then by patch if that is known."""
-    names = ["Ensemble" if s == ENSEMBLE else s.replace("x", "×") for s in table.scales]
+    names = ["Ensemble" if s == ENSEMBLE else set_title(s) for s in table.scales]
     kind = "Difference in AUC" if differences else "AUC"
     shown = [cell for cell in table.cells if bool(cell.versus) == differences]
     groups = {

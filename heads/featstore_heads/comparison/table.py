@@ -9,9 +9,9 @@ from typing import Any, cast
 import numpy as np
 
 from featstore.errors import FeatstoreError
-from featstore.store.space import ordered_scales
+from featstore.store.set_names import ordered_sets
 from featstore.text import some
-from featstore_heads.evaluation.summary import Tested, bootstrap_of, items, measure, pool
+from featstore_heads.evaluation.summary import Tested, bootstrap_of, has_level, items, measure, pool
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE
 
@@ -127,7 +127,7 @@ def tabulate(
     for name, entry in entries.items():
         outcome = entry.folds[0][0].outcome
         for level, scales in (("patch", outcome.locations), ("slide", outcome.pooled)):
-            for scale in scales:
+            for scale in (own for own in scales if has_level(tested[name], own, level)):
                 measured[name, scale, level] = measure(tested[name], scale, level, bootstrap).auc
         for scale in outcome.pooled:
             found = measure(pool(tested[name]), scale, "slide", bootstrap).auc.estimate()
@@ -154,7 +154,7 @@ def tabulate(
         dict(zip(first.classes, counts, strict=True)),
         len(first.folds),
         {name: entry.title for name, entry in entries.items()},
-        [*ordered_scales({cell.scale for cell in cells} - {ENSEMBLE}), ENSEMBLE],
+        [*ordered_sets({cell.scale for cell in cells} - {ENSEMBLE}), ENSEMBLE],
         cells,
         cautions,
         pooled,

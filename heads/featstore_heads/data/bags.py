@@ -66,7 +66,7 @@ class Part:
     def __init__(self, bags: Sequence[Bag], reader: RowReader, share: int) -> None:
         self.bags = bags
         self.reader = reader
-        self.dim = bags[0].slide.space.scales[reader.scale].dim
+        self.dim = bags[0].slide.space.sets[reader.set_name].dim
         self._share = share
 
     @cached_property
@@ -98,7 +98,7 @@ def mean_row(rows: np.ndarray) -> np.ndarray:
 
 
 class Bags:
-    """The training or validation slides of one fold at one scale. Rows are read on demand.
+    """The training or validation slides of one fold in one feature set. Rows are read on demand.
 
     `labels`, `sizes` and `weights` have one entry per bag. Rows are numbered through all bags.
     """

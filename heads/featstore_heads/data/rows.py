@@ -1,4 +1,4 @@
-"""Reading one scale's vectors within a memory budget."""
+"""Reading one feature set's vectors within a memory budget."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -46,9 +46,9 @@ def widen(rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
 class RowReader:
     """Keeps the slides that fit in the budget, and reads the others again whenever asked."""
 
-    def __init__(self, scale: str, budget: int) -> None:
+    def __init__(self, set_name: str, budget: int) -> None:
         spare = max(0, budget - WORKING_BYTES)
-        self.scale = scale
+        self.set_name = set_name
         self.block_bytes = max(_MIN_BLOCK_BYTES, spare // 4)
         self._room = spare - self.block_bytes
         self._kept: dict[str, np.ndarray] = {}
@@ -61,7 +61,9 @@ class RowReader:
         slides = list(slides)
         held = [self.holds(slide) for slide in slides]
         missing = (slide for slide, kept in zip(slides, held, strict=True) if not kept)
-        fresh = read_ahead(lambda slide: slide.features(self.scale, np.float16), missing, _READERS)
+        fresh = read_ahead(
+            lambda slide: slide.features(self.set_name, np.float16), missing, _READERS
+        )
         for slide, kept in zip(slides, held, strict=True):
             rows = self._kept[slide.id] if kept else next(fresh)
             # Every pass visits all slides, so keeping the first to arrive beats any eviction.

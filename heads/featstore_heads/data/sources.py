@@ -6,7 +6,6 @@ from featstore.errors import DamagedStoreError, SettingsError, StoreError
 from featstore.identity.copies import find_copies
 from featstore.identity.keys import Keys
 from featstore.store import Store, StoredSlide, StoreLike, open_store
-from featstore.store.space import ordered_scales
 from featstore_heads.settings import as_list
 
 Stores = StoreLike | Iterable[StoreLike]
@@ -52,7 +51,7 @@ def gather_slides(
 def _same_slide(a: StoredSlide, b: StoredSlide) -> bool:
     if a.record.fingerprint == b.record.fingerprint:
         return True
-    shared = [name for name in ordered_scales(a.space.scales) if name in b.space.scales]
+    shared = [name for name in a.feature_sets if name in b.feature_sets]
     return find_copies([a, b], shared, Keys()) == [0, 0]
 
 

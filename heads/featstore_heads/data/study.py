@@ -5,19 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.identity.keys import KeyFiles, Keys
 from featstore.identity.origins import slide_origins
 from featstore.identity.people import Identity, identify
 from featstore.identity.pretraining import seen_in_pretraining
+from featstore.patient_ids import own_id
 from featstore.store import Store, StoredSlide
 from featstore.store.compatibility import require_same_features
-from featstore.store.regions import TISSUE, resolve_region, rows_in_region
-from featstore.tables.patients import own_id
+from featstore.store.regions import TISSUE, resolve_region
 from featstore.text import normalise, some
 from featstore_heads.data.bags import Bag
+from featstore_heads.data.selection import Selection, missing_sets, select_rows
 from featstore_heads.data.sources import gather_slides, recorded_patients
 from featstore_heads.labels import Cohort, LabelSource, match_labels, match_patients, patient_key
 from featstore_heads.settings import AUTO, PathLike, as_list
@@ -25,10 +24,10 @@ from featstore_heads.settings import AUTO, PathLike, as_list
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """A labelled slide. `rows` are the positions of its rows that lie in the region."""
+    """A labelled slide, and its `rows` that lie in the region."""
 
     slide: StoredSlide
-    rows: np.ndarray
+    rows: Selection
     label: int
     patient: str | None
     site: str | None
@@ -51,13 +50,12 @@ class Subject:
         """Shared by the slides that may be of one person. Intervals resample clusters."""
         return self.identity.cluster
 
-    @property
-    def bag(self) -> Bag:
-        return Bag(self.slide, self.rows, self.label, self.person)
+    def bag(self, set_name: str) -> Bag:
+        return Bag(self.slide, self.rows.of(set_name), self.label, self.person)
 
     @property
     def has_all_tissue(self) -> bool:
-        return rows_in_region(self.slide, TISSUE) is not None
+        return isinstance(select_rows(self.slide, self.rows.sets, TISSUE, 0), Selection)
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class Study:
     """`slides`, `patients` and `identities` cover the unlabelled slides too."""
 
     stores: Sequence[Store]
-    scales: list[str]
+    sets: list[str]
     region: str
     cohort: Cohort
     subjects: list[Subject]
@@ -97,18 +95,10 @@ def label_source(
     )
 
 
-def region_rows(slide: StoredSlide, region: str, min_fraction: float) -> np.ndarray | str:
-    """The positions of the slide's rows in the region, or the reason why it has none."""
-    inside = rows_in_region(slide, region, min_fraction)
-    if inside is None:
-        return "extracted with --regions-only" if region == TISSUE else f"no {region!r} outline"
-    return np.flatnonzero(inside) if inside.any() else f"no location inside its {region!r} outline"
-
-
 def subjects_of(
     cohort: Cohort,
     slides: Mapping[str, StoredSlide],
-    rows: Mapping[str, np.ndarray],
+    rows: Mapping[str, Selection],
     origins: Mapping[str, str],
     sites: Mapping[str, str],
     identities: Mapping[str, Identity],
@@ -130,24 +120,26 @@ def subjects_of(
 
 def assemble(
     stores: Sequence[Store],
-    scales: list[str],
+    sets: list[str],
     source: LabelSource,
     region: str | None,
     min_fraction: float,
     *,
     key: KeyFiles | None = None,
     independent: bool = False,
+    sets_named: bool = False,
 ) -> Study:
+    """Labelled slides that lack one of `sets` are left out only if the user named the sets."""
     first, *others = stores
     for store in others:
-        require_same_features(first, store, scales)
+        require_same_features(first, store, sets)
     slides, rowless = gather_slides(stores)
     recorded = recorded_patients(slides.values())
     origins, sites = slide_origins(stores)
     cohort = match_labels(slides, source, patients=recorded, origins=origins)
     patients = match_patients(slides, source, patients=recorded, origins=origins)
     keys = Keys(key, (store.location for store in stores))
-    identities = identify(slides, scales, patients, origins, keys, independent=independent)
+    identities = identify(slides, sets, patients, origins, keys, independent=independent)
     _refuse_relabelled_copies(cohort, identities)
 
     if region is not None and normalise(region) == AUTO:
@@ -156,12 +148,31 @@ def assemble(
             "detector that it uses."
         )
     region = resolve_region(slides.values(), region)
-    found = {slide: region_rows(slides[slide], region, min_fraction) for slide in cohort.slides}
+    if not sets_named:
+        _refuse_partial_sets([slides[slide] for slide in cohort.slides], sets)
+    found = {
+        slide: missing_sets(slides[slide], sets)
+        or select_rows(slides[slide], sets, region, min_fraction)
+        for slide in cohort.slides
+    }
     cohort = cohort.without(rowless | {s: why for s, why in found.items() if isinstance(why, str)})
     rows = {slide: rows for slide, rows in found.items() if not isinstance(rows, str)}
     subjects = subjects_of(cohort, slides, rows, origins, sites, identities)
     return Study(
-        stores, scales, region, cohort, subjects, slides, patients, origins, identities, keys
+        stores, sets, region, cohort, subjects, slides, patients, origins, identities, keys
+    )
+
+
+def _refuse_partial_sets(slides: Sequence[StoredSlide], sets: Sequence[str]) -> None:
+    if not (lacking := [slide.id for slide in slides if missing_sets(slide, sets)]):
+        return
+    partial = [name for name in sets if any(missing_sets(slide, [name]) for slide in slides)]
+    whole = ",".join(name for name in sets if name not in partial)
+    raise SettingsError(
+        f"{len(lacking):,} of the {len(slides):,} labelled slides ({some(lacking, 3)}) lack the "
+        f"feature set(s) {', '.join(partial)}. Complete them with `featstore extract --add`, "
+        + (f"train on all slides with --sets {whole}, " if whole else "")
+        + f"or leave those slides out with --sets {','.join(sets)}."
     )
 
 

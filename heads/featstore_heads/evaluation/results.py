@@ -44,7 +44,7 @@ class Results(Frozen):
 
     @property
     def auc(self) -> dict[str, dict[str, float]]:
-        """Means over the test folds, by scale or ensemble and then by level."""
+        """Means over the test folds, by feature set or ensemble and then by level."""
         return _values(self.metrics.auc)
 
     @property

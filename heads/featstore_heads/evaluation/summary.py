@@ -48,7 +48,7 @@ class ClassMetrics(Frozen):
 
 
 class Metrics(Frozen):
-    """Tables are by scale or ensemble, then by level."""
+    """Tables are by feature set or ensemble, then by level."""
 
     auc: dict[str, dict[str, Estimate]]
     average_precision: dict[str, dict[str, Estimate]]
@@ -99,6 +99,11 @@ def items(cases: Sequence[Case], column: str, level: str, step: int = 1) -> tupl
     return labels[owners], np.stack([slides[m].mean(axis=0) for m in people.values()]), owners
 
 
+def has_level(tested: Tested, column: str, level: str) -> bool:
+    """The ensemble of sets on different grids has no probabilities by patch."""
+    return level != "patch" or all(column in c.outcome.locations for own in tested for c in own)
+
+
 def _folds(tested: Tested, column: str, level: str, bootstrap: Bootstrap) -> Iterator[Items]:
     for cases in tested:
         labels, scores, owners = items(cases, column, level)
@@ -131,6 +136,7 @@ def _table(
                 "slide" if level == "patient" and not several else level,
             )
             for level in levels
+            if has_level(tested, column, level)
         }
         for column in columns
     }
@@ -149,7 +155,7 @@ def summarise(tested: Tested, classes: Sequence[str], seed: int) -> Metrics:
     bootstrap, folded = bootstrap_of(tested, seed), len(tested) > 1
     table = _table(tested, LEVELS, bootstrap)
     pooled = _table(pool(tested), LEVELS[1:], bootstrap) if folded else {}
-    scales = list(table)[:-1] if len(table) > 2 else []
+    sets = list(table)[:-1] if len(table) > 2 else []
 
     cases = [case for own in tested for case in own]
     clusters = bootstrap.numbers(case.subject.cluster for case in cases)
@@ -183,8 +189,8 @@ def summarise(tested: Tested, classes: Sequence[str], seed: int) -> Metrics:
         pooled_average_precision=_estimates(pooled, "average_precision"),
         per_class=per_class,
         ensemble_gain={
-            scale: {at: table[ENSEMBLE][at].auc.minus(table[scale][at].auc) for at in LEVELS}
-            for scale in scales
+            name: {at: own.auc.minus(table[name][at].auc) for at, own in table[ENSEMBLE].items()}
+            for name in sets
         },
         recall=[share(calls == k, labels == k) for k in np.unique(labels)],
         confusion=(confusion.reshape(len(classes), -1) / repeats).tolist(),

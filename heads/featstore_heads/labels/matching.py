@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from featstore.errors import SettingsError
+from featstore.patient_ids import patient_key, tcga_barcode
 from featstore.tables.columns import Table, TableError
 from featstore.tables.joining import Joined, agreed, join, one_spelling
-from featstore.tables.patients import patient_key
-from featstore.tables.slide_ids import tcga_barcode
 from featstore.text import normalise, some
 from featstore_heads.labels.classes import class_key, class_names, model_classes, order_classes
 from featstore_heads.labels.cohort import Cohort, LabelledSlide

@@ -11,6 +11,8 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from featstore.storage.outputs import OutputKind
 from featstore.store import StoredSlide
+from featstore_heads.data.selection import Selection, grids_of
+from featstore_heads.settings import ENSEMBLE
 
 RAMP = ((33, 102, 172), (146, 197, 222), (247, 247, 247), (244, 165, 130), (178, 24, 43))
 """Blue at probability 0, red at 1. It stays legible with the common colour blindnesses."""
@@ -32,10 +34,10 @@ def colours(probabilities: np.ndarray, centre: float = 0.5) -> np.ndarray:
 
 def cell_size(slide: StoredSlide, centers: np.ndarray) -> np.ndarray:
     """The x, y size in level-0 pixels that one location stands for: the step of its grid."""
-    mpp, sampling = np.array(slide.record.geometry.mpp), slide.record.sampling
+    mpp, sampling = np.array(slide.record.geometry.mpp), slide.sampling
     if sampling:
         return sampling.stride_um / mpp
-    side = min(scale.side_um for scale in slide.space.scales.values()) / mpp
+    side = slide.finest_side_um / mpp
     steps = np.concatenate([np.diff(np.unique(axis)) for axis in centers.T])
     # Vectors made elsewhere may have any grid, or none.
     step = float(np.median(steps)) if len(steps) else 0
@@ -44,7 +46,7 @@ def cell_size(slide: StoredSlide, centers: np.ndarray) -> np.ndarray:
 
 def panels(
     slide: StoredSlide,
-    rows: np.ndarray,
+    rows: Selection,
     values: Mapping[str, np.ndarray],
     side: int,
     centre: float = 0.5,
@@ -54,9 +56,11 @@ def panels(
     Each shows the part of the slide that has locations, and is at most `side` pixels across.
     White is at the probability `centre`.
     """
-    centers = slide.centers
-    cell = cell_size(slide, centers)
-    low, high = centers.min(axis=0) - cell * 0.75, centers.max(axis=0) + cell * 0.75
+    views = grids_of(slide, rows.sets)
+    centers = {sets: view.centers for sets, view in views.items()}
+    cells = {sets: cell_size(view, centers[sets]) for sets, view in views.items()}
+    low = np.min([centers[sets].min(axis=0) - cells[sets] * 0.75 for sets in views], axis=0)
+    high = np.max([centers[sets].max(axis=0) + cells[sets] * 0.75 for sets in views], axis=0)
     zoom = side / (high - low).max()
     width, height = np.maximum(((high - low) * zoom).round(), 1).astype(int).tolist()
 
@@ -74,16 +78,19 @@ def panels(
         )
         ground = np.asarray(pictures["tissue"].convert("L").convert("RGB"))
 
-    starts = ((centers[rows] - cell / 2 - low) * zoom).round().astype(int)
-    ends = np.maximum(((centers[rows] + cell / 2 - low) * zoom).round().astype(int), starts + 1)
-    owner = np.full((height, width), -1)
-    for row, (left, top, right, bottom) in enumerate(np.hstack([starts, ends]).tolist()):
-        owner[top:bottom, left:right] = row
-    covered = Image.fromarray(np.where(owner >= 0, round(255 * _OPACITY), 0).astype(np.uint8))
-    for name, probabilities in values.items():
-        painted = Image.fromarray(colours(probabilities, centre).take(owner, axis=0))
-        pictures[name] = Image.composite(painted, Image.fromarray(ground), covered)
-    return pictures
+    heat = {}
+    for sets, cell in cells.items():
+        chosen = centers[sets][rows.grids[sets]]
+        starts = ((chosen - cell / 2 - low) * zoom).round().astype(int)
+        ends = np.maximum(((chosen + cell / 2 - low) * zoom).round().astype(int), starts + 1)
+        owner = np.full((height, width), -1)
+        for row, (left, top, right, bottom) in enumerate(np.hstack([starts, ends]).tolist()):
+            owner[top:bottom, left:right] = row
+        covered = Image.fromarray(np.where(owner >= 0, round(255 * _OPACITY), 0).astype(np.uint8))
+        for name in values.keys() & {*sets, ENSEMBLE}:
+            painted = Image.fromarray(colours(values[name], centre).take(owner, axis=0))
+            heat[name] = Image.composite(painted, Image.fromarray(ground), covered)
+    return pictures | {name: heat[name] for name in values}
 
 
 def sheet(

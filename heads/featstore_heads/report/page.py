@@ -11,11 +11,12 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from featstore.store.set_names import set_title
 from featstore_heads.data.folds import Fold
 from featstore_heads.data.study import Study
 from featstore_heads.evaluation.intervals import FOLD_OVERLAP, RESAMPLES
 from featstore_heads.evaluation.results import Results
-from featstore_heads.evaluation.summary import Case, Tested
+from featstore_heads.evaluation.summary import Case, Tested, has_level
 from featstore_heads.model import Manifest
 from featstore_heads.outcomes import Outcome
 from featstore_heads.report import heatmap, plots
@@ -36,17 +37,15 @@ def training_report(
     curves: Mapping[tuple[str, str], Curve | None],
     head: Head,
 ) -> str:
-    """`curves` is by scale and fold name."""
-    first = [
-        (scale, curves[scale, f.name]) for scale in study.scales for f in folds if f.repeat == 1
-    ]
-    shown = [(scale, curve) for scale, curve in first if curve]
+    """`curves` is by feature set and fold name."""
+    first = [(name, curves[name, f.name]) for name in study.sets for f in folds if f.repeat == 1]
+    shown = [(name, curve) for name, curve in first if curve]
     return _render(
         manifest,
         results,
         tested,
         folds=folds,
-        training_plots=plots.training_plots(shown, study.scales),
+        training_plots=plots.training_plots(shown, study.sets),
         recipe=recipe(manifest, study.subjects, head, list(curves.values())),
         departures=departures(manifest, study),
     )
@@ -59,8 +58,11 @@ def validation_report(manifest: Manifest, results: Results, cases: Sequence[Case
 
 def _render(manifest: Manifest, results: Results, tested: Tested, **context: Any) -> str:
     cases = [case for own in tested for case in own]
-    columns = [*manifest.scales, ENSEMBLE] if len(manifest.scales) > 1 else [ENSEMBLE]
-    curves = [plots.ranking_plots(tested, level, columns) for level in ("slide", "patch")]
+    columns = [*manifest.sets, ENSEMBLE] if len(manifest.sets) > 1 else [ENSEMBLE]
+    curves = [
+        plots.ranking_plots(tested, level, [c for c in columns if has_level(tested, c, level)])
+        for level in ("slide", "patch")
+    ]
     left_out = defaultdict(list)
     for slide, reason in results.left_out.items():
         left_out[reason].append(slide)
@@ -71,7 +73,8 @@ def _render(manifest: Manifest, results: Results, tested: Tested, **context: Any
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("report.html.jinja").render(
+    page = environment.get_template("report.html.jinja").render(
+        set_title=set_title,
         model=manifest,
         results=results,
         columns=columns,
@@ -88,6 +91,7 @@ def _render(manifest: Manifest, results: Results, tested: Tested, **context: Any
         side=plots.SIDE,
         **context,
     )
+    return page.encode(errors="backslashreplace").decode()  # file names need not be UTF-8
 
 
 def _cohort(cases: Sequence[Case], classes: Sequence[str]) -> list[dict[str, Any]]:
@@ -127,9 +131,9 @@ def _worst(
     ]
     shown = []
     for _, _, own in sorted(places, key=lambda entry: entry[:2])[:_WORST_SLIDES]:
-        subject, outcome = own[0].subject, Outcome.average([case.outcome for case in own])
+        subject, outcome = own[0].subject, Outcome.average(case.outcome for case in own)
         k = 1 if len(classes) == 2 else subject.label
-        values = {column: outcome.locations[column][:, k] for column in columns}
+        values = {c: outcome.locations[c][:, k] for c in columns if c in outcome.locations}
         threshold = own[0].decision.threshold
         centre = 0.5 if threshold is None else threshold
         pictures = heatmap.panels(subject.slide, outcome.rows, values, _PANEL_PX, centre)

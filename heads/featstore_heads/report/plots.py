@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from featstore.store.set_names import set_title
 from featstore_heads import metrics
 from featstore_heads.evaluation.summary import Case, Tested, calibrated, items
 from featstore_heads.settings import ENSEMBLE
@@ -89,7 +90,7 @@ def ranking_plots(tested: Tested, level: str, columns: Sequence[str]) -> tuple[P
                 found = ranking.positives.cumsum()
                 precision.append((found / (found + ranking.negatives.cumsum()))[reached])
                 shares.append((labels == k).mean())
-        style = colour_of(column, columns), column.replace("x", "×"), 1.3 + (column == ENSEMBLE)
+        style = colour_of(column, columns), set_title(column), 1.3 + (column == ENSEMBLE)
         rocs.append(Line(np.r_[0, _GRID], np.r_[0, np.mean(true_rates, axis=0)], *style))
         precisions.append(Line(_GRID, np.mean(precision, axis=0), *style))
     chance = _guide(np.full(2, np.mean(shares)))
@@ -119,19 +120,19 @@ def calibration_plot(cases: Sequence[Case]) -> Plot:
     return Plot("Calibration by slide", "Predicted probability", "Observed share", lines)
 
 
-def training_plots(curves: Sequence[tuple[str, Curve]], scales: Sequence[str]) -> list[Plot]:
-    """One line per scale and fold, with a dot at the point that validation chose."""
+def training_plots(curves: Sequence[tuple[str, Curve]], sets: Sequence[str]) -> list[Plot]:
+    """One line per feature set and fold, with a dot at the point that validation chose."""
     plots = []
-    for title, name in (("Validation", "validation"), ("Training loss", "training_loss")):
+    for title, series in (("Validation", "validation"), ("Training loss", "training_loss")):
         lines = [
-            Line(np.array(curve.x), np.array(y), colour_of(scale, scales), scale.replace("x", "×"),
+            Line(np.array(curve.x), np.array(y), colour_of(name, sets), set_title(name),
                  width=0.9, dots=[curve.chosen])
-            for scale, curve in curves
-            if (y := getattr(curve, name))
+            for name, curve in curves
+            if (y := getattr(curve, series))
         ]  # fmt: skip
         if lines:
             first = curves[0][1]
-            y_label = first.y_label if name == "validation" else "Cross-entropy"
+            y_label = first.y_label if series == "validation" else "Cross-entropy"
             ticks = (_ticks(np.concatenate([getattr(ln, axis) for ln in lines])) for axis in "xy")
             plots.append(Plot(title, first.x_label, y_label, lines, *ticks))
     return plots

@@ -1,11 +1,14 @@
 """How a model was made, and where that departs from the published method."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from statistics import median
 
+from featstore.store.records import SlideRecord
 from featstore.store.regions import ANY, TISSUE
+from featstore.store.set_names import set_title
+from featstore.store.space import Recipe
 from featstore_heads.data.study import Study, Subject
 from featstore_heads.model import Manifest
 from featstore_heads.trainers.interface import Curve, Head
@@ -39,6 +42,28 @@ def describe_region(region: str, min_fraction: float) -> str:
     return f"locations centred inside {outline}{share}"
 
 
+def _features(made: Recipe) -> str:
+    return (
+        f"{made.dim:,} dimensions from {made.describe_encoder()}, on patches of {made.patch_px} px "
+        f"at {made.mpp:g} µm/px"
+    )
+
+
+def _strides(records: Iterable[SlideRecord], name: str) -> str:
+    strides = Counter(found.stride_um for r in records if (found := r.sampling_of(name)))
+    return ", ".join(f"{um} µm apart on {count:,} slides" for um, count in strides.items())
+
+
+def _per_set(texts: Mapping[str, str]) -> str:
+    """Each different text once, with the sets that it holds for unless that is all."""
+    groups = defaultdict(list)
+    for name, text in texts.items():
+        groups[text].append(set_title(name))
+    if len(groups) == 1:
+        return next(iter(groups))
+    return "; ".join(f"{', '.join(names)}: {text}" for text, names in groups.items())
+
+
 def recipe(
     manifest: Manifest,
     subjects: Iterable[Subject],
@@ -47,15 +72,15 @@ def recipe(
 ) -> dict[str, str]:
     space, ask = manifest.space, manifest.settings
     lines = {
-        f"Features at {name.replace('x', '×')}": f"{scale.dim:,} dimensions from "
-        f"{scale.describe_encoder()}, on patches of {scale.patch_px} px at {scale.mpp:g} µm/px"
-        for name, scale in ((name, space.scales[name]) for name in manifest.scales)
+        f"Features at {set_title(name)}": _features(space.sets[name]) for name in manifest.sets
     }
-    lines["Stain normalisation"] = _STAINS[space.stain]
+    stains = (_STAINS[space.sets[name].stain] for name in manifest.sets)
+    lines["Stain normalisation"] = _per_set(dict(zip(manifest.sets, stains, strict=True)))
     records = [subject.slide.record for subject in subjects]
-    if strides := Counter(record.sampling.stride_um for record in records if record.sampling):
-        lines["Grid"] = ", ".join(f"{um} µm apart on {n:,} slides" for um, n in strides.items())
-    if arithmetic := sorted({name for record in records for name in record.arithmetic.values()}):
+    if grids := {name: text for name in manifest.sets if (text := _strides(records, name))}:
+        lines["Grid"] = _per_set(grids)
+    used = (record.arithmetic.get(name) for record in records for name in space.sets)
+    if arithmetic := sorted(set(filter(None, used))):
         lines["Encoder arithmetic"] = ", ".join(arithmetic)
     lines["Training rows"] = describe_region(manifest.region, ask.min_region_fraction)
     lines["Head"] = _HEADS.get(ask.preset or manifest.head, manifest.head)
@@ -70,7 +95,7 @@ def recipe(
         )
     pooling = "attention-pooled" if manifest.head == "attention" else "the mean over its locations"
     lines["Ensemble"] = (
-        f"The mean of the scales' probabilities. A slide's probability is {pooling}."
+        f"The mean of the feature sets' probabilities. A slide's probability is {pooling}."
     )
     repeats = f", repeated {ask.repeats} times" if ask.repeats > 1 else ""
     lines["Folds"] = f"{ask.folds}, split by {ask.split_by}{repeats}, with seed {ask.seed}"
@@ -78,9 +103,9 @@ def recipe(
     return lines
 
 
-def _self_training(study: Study, scale: str) -> tuple[str, bool]:
-    """How a scale's encoder was trained, and whether that departs from the paper."""
-    used = study.stores[0].header.pretraining[scale].settings
+def _self_training(study: Study, name: str) -> tuple[str, bool]:
+    """How a set's encoder was trained, and whether that departs from the paper."""
+    used = study.stores[0].header.pretraining[name].settings
     method, start = used.get("method", "an unknown method"), used.get("init", "unknown")
     changed = ("epochs", "steps", "learning_rate", "queue_size", "key_momentum")
     as_published = (method, start, used.get("preset")) == ("neighbor", "random", "paper")
@@ -98,8 +123,8 @@ def _self_training(study: Study, scale: str) -> tuple[str, bool]:
 def departures(manifest: Manifest, study: Study) -> list[str]:
     """Those that apply to this model, each as what was done and what the paper did."""
     space, ask = manifest.space, manifest.settings
-    pretrained = all(scale in study.stores[0].header.pretraining for scale in manifest.scales)
-    encoders = sorted({space.scales[scale].encoder for scale in manifest.scales})
+    pretrained = all(name in study.stores[0].header.pretraining for name in manifest.sets)
+    encoders = sorted({space.sets[name].encoder for name in manifest.sets})
     stain = {
         "vahadane": "Stain was fitted once per slide rather than per patch, and normalised for the "
         "heads' patches too.",
@@ -110,10 +135,10 @@ def departures(manifest: Manifest, study: Study) -> list[str]:
     found = {
         f"The encoder ({' and '.join(encoders)}) was not self-trained; the paper trains one "
         "ResNet-50 per scale with MoCo and neighbouring patches.": not pretrained,
-        **dict(_self_training(study, scale) for scale in manifest.scales if pretrained),
-        stain[space.stain]: True,
-        f"The scales are {', '.join(manifest.scales).replace('x', '×')}; the paper uses 2.5×, 5× "
-        "and 10×.": manifest.scales != ["2.5x", "5x", "10x"],
+        **dict(_self_training(study, name) for name in manifest.sets if pretrained),
+        **{stain[space.sets[name].stain]: True for name in manifest.sets},
+        f"The feature sets are {', '.join(map(set_title, manifest.sets))}; the paper uses 2.5×, "
+        "5× and 10×.": manifest.sets != ["2.5x", "5x", "10x"],
         "All tissue was used; the paper uses outlined tumour regions.": manifest.region == TISSUE,
         f"The head is {manifest.head}; the paper uses a three-layer MLP.": manifest.head != "mlp",
         "The MLP has a faster recipe, with balanced sampling and early stopping; the paper runs "

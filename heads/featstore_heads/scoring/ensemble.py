@@ -1,6 +1,6 @@
 """A saved model at work: the mean of its folds' heads on one slide."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from featstore.store.models import REFERENCE
 from featstore_heads import novelty
 from featstore_heads.data.bags import mean_row
 from featstore_heads.data.rows import GB, memory_budget
+from featstore_heads.data.selection import Selection
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.model import Model, weights_name
 from featstore_heads.outcomes import Outcome, detected_rows, mean
@@ -35,7 +36,7 @@ class Scored:
 
 
 class Ensemble:
-    """The heads of all scales and folds, loaded when they are needed, and kept while they fit."""
+    """The heads of all sets and folds, loaded when they are needed, and kept while they fit."""
 
     def __init__(
         self, model: Model, head: Head | None, unsaved: Mapping[tuple[str, str], Predictor]
@@ -44,7 +45,7 @@ class Ensemble:
         self._loaded = {weights_name("heads", *key): found for key, found in unsaved.items()}
         self._room = min(_MAX_LOADED_BYTES, memory_budget(None) // 4)
         manifest = model.manifest
-        names = {weights_name("heads", s, fold) for s in manifest.scales for fold in manifest.folds}
+        names = {weights_name("heads", s, fold) for s in manifest.sets for fold in manifest.folds}
         if names - manifest.files.keys() - self._loaded.keys():
             raise ModelError(
                 f"{model.name} holds the results of a {manifest.head} head but not the head, which "
@@ -59,24 +60,28 @@ class Ensemble:
             )
         self._head = head or choose_head(manifest.head)
         try:
-            novelty.distance(model.reference, {s: self._blank(s)[0] for s in manifest.scales})
+            novelty.distance(model.reference, {s: self._blank(s)[0] for s in manifest.sets})
         except (KeyError, ValueError) as error:
             raise model.damaged(REFERENCE) from error
 
     def score(
-        self, slide: StoredSlide, rule: str, rows: np.ndarray, seen: str | None, folds: list[str]
+        self, slide: StoredSlide, rule: str, rows: Selection, seen: str | None, folds: list[str]
     ) -> Scored:
         """`rows` are those of the region; with the rule `auto`, those to search for it."""
         manifest, folds, found = self._model.manifest, folds or self._model.manifest.folds, True
         if rule == AUTO:
-            inside = mean(self._inside(slide, scale, folds) for scale in manifest.scales)
-            rows, found = detected_rows(inside)
+            detected = {
+                sets: detected_rows(mean(self._inside(slide, name, folds) for name in sets))
+                for sets in rows.grids
+            }
+            rows = Selection({sets: own for sets, (own, _) in detected.items()})
+            found = all(any_inside for _, any_inside in detected.values())
         values = {}
-        for scale in manifest.scales:
-            stored = slide.features(scale, np.float16)
-            values[scale] = stored if len(rows) == len(stored) else stored[rows]
-        means = {scale: mean_row(own) for scale, own in values.items()}
-        outcome = _running_mean(
+        for name in manifest.sets:
+            stored, own = slide.features(name, np.float16), rows.of(name)
+            values[name] = stored if len(own) == len(stored) else stored[own]
+        means = {name: mean_row(own) for name, own in values.items()}
+        outcome = Outcome.average(
             Outcome.of(
                 rows, {s: predict(self._load("heads", s, fold), v) for s, v in values.items()}
             )
@@ -88,20 +93,20 @@ class Ensemble:
         distance = novelty.distance(self._model.reference, means)
         return Scored(outcome, decision, seen, folds, distance, found)
 
-    def _inside(self, slide: StoredSlide, scale: str, folds: list[str]) -> np.ndarray:
-        values = slide.features(scale, np.float16)
-        detectors = (self._load("detectors", scale, fold) for fold in folds)
+    def _inside(self, slide: StoredSlide, set_name: str, folds: list[str]) -> np.ndarray:
+        values = slide.features(set_name, np.float16)
+        detectors = (self._load("detectors", set_name, fold) for fold in folds)
         return mean(predict(detector, values).probabilities[:, 1] for detector in detectors)
 
-    def _load(self, kind: str, scale: str, fold: str) -> Predictor:
-        name = weights_name(kind, scale, fold)
+    def _load(self, kind: str, set_name: str, fold: str) -> Predictor:
+        name = weights_name(kind, set_name, fold)
         if name in self._loaded:
             return self._loaded[name]
         head = self._head if kind == "heads" else Linear()
         classes = len(self._model.manifest.classes) if kind == "heads" else 2
         try:  # a received model may hold any tensors under a checksum that is right
             loaded = head.load(tensors := self._model.tensors(name))
-            fits = predict(loaded, self._blank(scale)).probabilities.shape == (1, classes)
+            fits = predict(loaded, self._blank(set_name)).probabilities.shape == (1, classes)
         except (LookupError, ValueError, TypeError, RuntimeError) as error:
             raise self._model.damaged(name) from error
         if not fits:
@@ -111,17 +116,5 @@ class Ensemble:
             self._loaded[name], self._room = loaded, self._room - size
         return loaded
 
-    def _blank(self, scale: str) -> np.ndarray:
-        return np.zeros((1, self._model.space.scales[scale].dim), np.float16)
-
-
-def _running_mean(outcomes: Iterator[Outcome]) -> Outcome:
-    """Like `Outcome.average`, with one fold's outcome in memory at a time."""
-    first, count = next(outcomes), 1
-    totals = dict(first.locations), dict(first.pooled)
-    for outcome in outcomes:
-        count += 1
-        for total, own in zip(totals, (outcome.locations, outcome.pooled), strict=True):
-            total |= {name: total[name] + values for name, values in own.items()}
-    locations, pooled = ({name: v / count for name, v in total.items()} for total in totals)
-    return Outcome(first.rows, locations, pooled)
+    def _blank(self, set_name: str) -> np.ndarray:
+        return np.zeros((1, self._model.space.sets[set_name].dim), np.float16)

@@ -10,14 +10,14 @@ from featstore.errors import DamagedStoreError, FeatstoreError
 from featstore.identity.keys import KeyFiles, Keys
 from featstore.identity.origins import slide_origins
 from featstore.identity.people import identify
+from featstore.patient_ids import tcga_barcode, told_apart
 from featstore.storage.outputs import write_whole
 from featstore.store.compatibility import require_same_features
 from featstore.store.regions import TISSUE
-from featstore.tables.patients import told_apart
-from featstore.tables.slide_ids import tcga_barcode
 from featstore_heads import tables
+from featstore_heads.data.selection import missing_sets, select_rows
 from featstore_heads.data.sources import Stores, gather_slides, open_stores, recorded_patients
-from featstore_heads.data.study import label_source, region_rows, subjects_of
+from featstore_heads.data.study import label_source, subjects_of
 from featstore_heads.evaluation.results import Results
 from featstore_heads.labels import Cohort, match_labels, match_patients
 from featstore_heads.model import Manifest, Model
@@ -108,7 +108,7 @@ def score(
     saved = Model(model.model if isinstance(model, TrainResult) else model)
     manifest, opened = saved.manifest, open_stores(stores)
     for store in opened:
-        require_same_features(saved, store, manifest.scales)
+        require_same_features(saved, store, manifest.sets)
     damage: dict[str, str] = {}
     slides, empty = gather_slides(opened, damage)
     files = ScoreFiles.at(out, locations, heatmaps)
@@ -142,8 +142,11 @@ def score(
     searched = TISSUE if rule == AUTO else rule
     found = {}
     for name, slide in slides.items():
+        if missing := missing_sets(slide, manifest.sets):
+            damage[name] = f"Slide {name} has {missing}. Add them with `featstore extract --add`."
+            continue
         try:
-            found[name] = region_rows(slide, searched, min_region_fraction)
+            found[name] = select_rows(slide, manifest.sets, searched, min_region_fraction)
         except DamagedStoreError as error:
             damage[name] = str(error)
     refused = {name: why for name, why in found.items() if isinstance(why, str)}
@@ -154,7 +157,8 @@ def score(
             raise FeatstoreError(message)
         _warn(message, log)
     if not wanted:
-        raise DamagedStoreError("\n".join(damage.values()))
+        incomplete = all(missing_sets(slide, manifest.sets) for slide in slides.values())
+        raise (FeatstoreError if incomplete else DamagedStoreError)("\n".join(damage.values()))
     for why in damage.values():
         _warn(why, log)
     refused |= damage
@@ -163,9 +167,9 @@ def score(
         saved, trained.head if trained else head, trained.unsaved if trained else {}
     )
     keys = Keys(key, [saved.location, *(store.location for store in opened)])
-    identities = identify(slides, manifest.scales, patients, origins, keys, independent=independent)
+    identities = identify(slides, manifest.sets, patients, origins, keys, independent=independent)
     overlaps = find_overlap(
-        saved.roster, manifest.scales, slides, identities, absent, keys, independent=independent
+        saved.roster, manifest.sets, slides, identities, absent, keys, independent=independent
     )
     rows: list[tables.Row] = []
     clock, kept = Clock(len(wanted), "slides", log), {}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -9,7 +10,8 @@ from PIL import Image
 from featstore.storage.outputs import text_kind
 from featstore.store import StoredSlide
 from featstore_heads import tables
-from featstore_heads.outcomes import Outcome
+from featstore_heads.data.selection import SetGroup
+from featstore_heads.outcomes import Outcome, mean
 from featstore_heads.report import heatmap
 from featstore_heads.scoring.ensemble import Scored
 from featstore_heads.settings import ENSEMBLE
@@ -25,25 +27,33 @@ _PANEL_PX = 640
 _UNLIKE = "This slide is unlike the training slides. Its probabilities may not be reliable."
 
 
-def _columns(outcome: Outcome, classes: Sequence[str]) -> tuple[int, dict[str, np.ndarray]]:
-    """The class that is shown, and the (N,) probabilities under each heading."""
+def _columns(outcome: Outcome, sets: SetGroup, classes: Sequence[str]) -> dict[str, np.ndarray]:
+    """The (N,) probabilities under each heading, for the sets of one grid and their mean."""
     shown = tables.shown_class(outcome.pooled[ENSEMBLE])
-    found = {name: values[:, shown] for name, values in outcome.locations.items()}
-    columns = {"probability": found.pop(ENSEMBLE), **found}
+    together = mean(outcome.locations[name] for name in sets)
+    columns = {"probability": together[:, shown]}
+    columns |= {name: outcome.locations[name][:, shown] for name in sets}
     if len(classes) > 2:
-        columns |= zip(tables.class_columns(classes), outcome.locations[ENSEMBLE].T, strict=True)
-    return shown, {name: values.astype(float).round(6) for name, values in columns.items()}
+        columns |= zip(tables.class_columns(classes), together.T, strict=True)
+    return {name: values.astype(float).round(6) for name, values in columns.items()}
 
 
 def location_rows(slide: StoredSlide, outcome: Outcome, classes: Sequence[str]) -> list[tables.Row]:
-    """`row` is the location's place in the store, and `x`, `y` its centre in level-0 pixels."""
-    shown, columns = _columns(outcome, classes)
-    x, y = slide.centers[outcome.rows].T
-    columns = {"row": outcome.rows, "x": x, "y": y} | columns
-    return [
-        {"slide": slide.id, **dict(zip(columns, cells, strict=True)), "class": classes[shown]}
-        for cells in zip(*(values.tolist() for values in columns.values()), strict=True)
-    ]
+    """`row` is the location's place in its grid, and `x`, `y` its centre in level-0 pixels.
+
+    The cells of a set that lies on another grid are empty.
+    """
+    shown = classes[tables.shown_class(outcome.pooled[ENSEMBLE])]
+    blank = dict.fromkeys(["slide", "row", "x", "y", "probability", *outcome.rows.sets])
+    found = []
+    for sets, rows in outcome.rows.grids.items():
+        x, y = slide.centers_of(sets[0])[rows].T
+        columns = {"row": rows, "x": x, "y": y} | _columns(outcome, sets, classes)
+        found += [
+            {**blank, "slide": slide.id, **dict(zip(columns, cells, strict=True)), "class": shown}
+            for cells in zip(*(values.tolist() for values in columns.values()), strict=True)
+        ]
+    return found
 
 
 def _centre(scored: Scored) -> float:
@@ -52,7 +62,7 @@ def _centre(scored: Scored) -> float:
 
 
 def picture(slide: StoredSlide, scored: Scored, classes: Sequence[str]) -> Image.Image:
-    """The tissue, and a panel for each scale and for the ensemble."""
+    """The tissue, and a panel for each feature set and for the ensemble."""
     outcome, centre = scored.outcome, _centre(scored)
     shown = tables.shown_class(outcome.pooled[ENSEMBLE])
     values = {name: found[:, shown] for name, found in outcome.locations.items()}
@@ -65,9 +75,19 @@ def picture(slide: StoredSlide, scored: Scored, classes: Sequence[str]) -> Image
 
 
 def geojson(slide: StoredSlide, scored: Scored, classes: Sequence[str]) -> bytes:
-    """One square per location. QuPath measures from the corner of the scanned area."""
-    outcome = scored.outcome
-    shown, columns = _columns(outcome, classes)
+    """One square per location, with those of the densest grid on top."""
+    grids = scored.outcome.rows.grids
+    features = [square for sets in grids for square in _squares(slide, scored, sets, classes)]
+    collection = {"type": "FeatureCollection", "features": features}
+    return json.dumps(collection, separators=(",", ":")).encode()
+
+
+def _squares(
+    slide: StoredSlide, scored: Scored, sets: SetGroup, classes: Sequence[str]
+) -> list[dict[str, Any]]:
+    """QuPath measures from the corner of the scanned area."""
+    outcome, slide = scored.outcome, slide.on_grid_of(sets[0])
+    shown, columns = tables.shown_class(outcome.pooled[ENSEMBLE]), _columns(outcome, sets, classes)
     colours = heatmap.colours(columns["probability"], _centre(scored)).tolist()
     columns = {f"probability of {classes[shown]}": columns.pop("probability")} | columns
     if scored.distance > 1:
@@ -75,9 +95,9 @@ def geojson(slide: StoredSlide, scored: Scored, classes: Sequence[str]) -> bytes
     measurements = zip(*(values.tolist() for values in columns.values()), strict=True)
     centers = slide.centers
     ring = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1), (-1, -1)]) / 2
-    places = centers[outcome.rows] - slide.record.geometry.bounds_origin
+    places = centers[outcome.rows.grids[sets]] - slide.record.geometry.bounds_origin
     squares = (places[:, None] + ring * heatmap.cell_size(slide, centers)).round(1).tolist()
-    features = [
+    return [
         {
             "type": "Feature",
             "geometry": {"type": "Polygon", "coordinates": [square]},
@@ -89,5 +109,3 @@ def geojson(slide: StoredSlide, scored: Scored, classes: Sequence[str]) -> bytes
         }
         for square, colour, values in zip(squares, colours, measurements, strict=True)
     ]
-    collection = {"type": "FeatureCollection", "features": features}
-    return json.dumps(collection, separators=(",", ":")).encode()

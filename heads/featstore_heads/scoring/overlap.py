@@ -9,8 +9,8 @@ from featstore.identity.groups import connected
 from featstore.identity.keys import Keys
 from featstore.identity.people import Identity, PatientIds, patient_ids
 from featstore.identity.roster import Member, Roster, Trace, one_way
+from featstore.patient_ids import own_id
 from featstore.store import StoredSlide
-from featstore.tables.patients import own_id
 
 _MATCHING_TOKENS = 8  # of 128. Two encodings of a slide share most, and two slides next to none
 

@@ -76,7 +76,7 @@ class Job:
 
 @runtime_checkable
 class Head(Protocol):
-    """A way to train one classifier. It is called once per scale and fold."""
+    """A way to train one classifier. It is called once per feature set and fold."""
 
     @property
     def name(self) -> str: ...

@@ -1,4 +1,4 @@
-"""Fits a head per scale and fold, and predicts the slides that it held out."""
+"""Fits a head per feature set and fold, and predicts the slides that it held out."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Receipt(Frozen):
 
 @dataclass(frozen=True)
 class Fitted:
-    """One scale's head in one fold, and its predictions for the slides that it did not train on.
+    """One set's head in one fold, and its predictions for the slides that it did not train on.
 
     With a detector the predictions cover all of a slide's rows, and otherwise those of its region.
     """
@@ -60,15 +60,16 @@ class Fitted:
 
 
 Fits = dict[tuple[str, str], Fitted]
-"""By scale and fold name."""
+"""By feature set and fold name."""
 
 
-def region_bags(subject: Subject) -> list[Bag]:
+def region_bags(subject: Subject, set_name: str) -> list[Bag]:
     """For the detector: the rows outside (0) and inside (1) the region, if the slide has both."""
-    outside = np.setdiff1d(np.arange(len(subject.slide)), subject.rows, assume_unique=True)
+    inside, count = subject.rows.of(set_name), len(subject.slide.on_grid_of(set_name))
+    outside = np.setdiff1d(np.arange(count), inside, assume_unique=True)
     if not len(outside) or not subject.has_all_tissue:
         return []
-    sides = enumerate([outside, subject.rows])
+    sides = enumerate([outside, inside])
     return [Bag(subject.slide, rows, side, subject.person) for side, rows in sides]
 
 
@@ -76,7 +77,7 @@ def can_detect(study: Study, folds: Sequence[Fold]) -> bool:
     """Whether every fold has outlines, and tissue around them, to train and validate on."""
     if study.region == TISSUE:
         return False
-    usable = np.array([bool(region_bags(subject)) for subject in study.subjects])
+    usable = np.array([all(region_bags(s, name) for name in study.sets) for s in study.subjects])
     return all(usable[fold.train].any() and usable[fold.validation].any() for fold in folds)
 
 
@@ -107,24 +108,26 @@ class CrossValidation:
     draft: Draft
 
     def run(self, budget: int, log: Log) -> Fits:
-        """One scale at a time, so that its rows are read as seldom as the budget allows."""
-        keys = [(scale, fold.name) for scale in self.study.scales for fold in self.folds]
+        """One set at a time, so that its rows are read as seldom as the budget allows."""
+        keys = [(set_name, fold.name) for set_name in self.study.sets for fold in self.folds]
         fits = {key: fitted for key in keys if (fitted := self._finished(*key))}
         if fits:
             log(f"Resuming: {len(fits)} of {len(keys)} fits were already done.")
         clock = Clock(len(keys) - len(fits), "fits", log)
         subjects, classes = self.study.subjects, len(self.study.cohort.classes)
-        labelled = [[subject.bag] for subject in subjects]
-        outlined = [region_bags(subject) for subject in subjects] if self.detect else []
-        for scale in self.study.scales:
-            reader = RowReader(scale, budget)
+        for set_name in self.study.sets:
+            labelled = [[subject.bag(set_name)] for subject in subjects]
+            outlined = (
+                [region_bags(subject, set_name) for subject in subjects] if self.detect else []
+            )
+            reader = RowReader(set_name, budget)
             for _, grouped in groupby(self.folds, lambda fold: fold.repeat):
                 folds = list(grouped)
                 split = _splitter(labelled, folds, reader, classes)
                 split_regions = _splitter(outlined, folds, reader, 2) if self.detect else None
-                for fold in (fold for fold in folds if (scale, fold.name) not in fits):
+                for fold in (fold for fold in folds if (set_name, fold.name) not in fits):
                     regions = split_regions(fold) if split_regions else None
-                    fits[scale, fold.name] = self._fit(reader, fold, split(fold), regions, clock)
+                    fits[set_name, fold.name] = self._fit(reader, fold, split(fold), regions, clock)
                     clock.advance()
         return fits
 
@@ -136,21 +139,21 @@ class CrossValidation:
         regions: tuple[Bags, Bags] | None,
         clock: Clock,
     ) -> Fitted:
-        scale = reader.scale
-        entropy = [self.seed, fold.repeat, fold.number, *scale.encode()]
+        set_name = reader.set_name
+        entropy = [self.seed, fold.repeat, fold.number, *set_name.encode()]
         job = Job(int(np.random.SeedSequence(entropy).generate_state(1)[0]), clock.within)
         fit = self.head.fit(*bags, job)
         files, detector = {}, None
         if fit.predictor is None:
-            files[weights_name("heads", scale, fold.name)] = pack_tensors(fit.tensors)
+            files[weights_name("heads", set_name, fold.name)] = pack_tensors(fit.tensors)
         if regions:
             tensors = Linear().fit(*regions, job).tensors
-            files[weights_name("detectors", scale, fold.name)] = pack_tensors(tensors)
+            files[weights_name("detectors", set_name, fold.name)] = pack_tensors(tensors)
             detector = Linear().load(tensors)
         predictor = fit.predictor or self.head.load(fit.tensors)
         self.draft.files.write(files)
         # Not synced: after a crash the receipt's checksums tell whether they can be used.
-        stem = self.draft.root / PROGRESS / f"{scale}-{fold.name}"
+        stem = self.draft.root / PROGRESS / f"{set_name}-{fold.name}"
         arrays = ArrayFile.write(
             Path(f"{stem}.bin"), self._predict(reader, fold, predictor, detector)
         )
@@ -170,7 +173,8 @@ class CrossValidation:
         slides = reader.read(self.study.subjects[index].slide for index in held_out)
         for index, stored in zip(held_out, slides, strict=True):
             subject = self.study.subjects[index]
-            rows = stored if detector else subject.bag.of(stored)
+            bag = subject.bag(reader.set_name)
+            rows = stored if detector else bag.of(stored)
             found = predict(predictor, rows)
             self._check(found.probabilities, len(rows), subject.id)
             yield f"p{index}", found.probabilities
@@ -179,7 +183,7 @@ class CrossValidation:
             if detector:
                 yield f"inside{index}", predict(detector, rows).probabilities[:, 1]
             if fold.repeat == 1 and fold.test[index]:
-                yield f"mean{index}", mean_row(subject.bag.of(stored))
+                yield f"mean{index}", mean_row(bag.of(stored))
 
     def _check(self, probabilities: np.ndarray, rows: int, slide: str) -> None:
         shape = (rows, len(self.study.cohort.classes))
@@ -190,9 +194,9 @@ class CrossValidation:
                 "in each row. Check the head, or try --head linear."
             )
 
-    def _finished(self, scale: str, fold: str) -> Fitted | None:
+    def _finished(self, set_name: str, fold: str) -> Fitted | None:
         """What an earlier run of this job left, if all of it is whole."""
-        stem = f"{PROGRESS}/{scale}-{fold}"
+        stem = f"{PROGRESS}/{set_name}-{fold}"
         try:
             receipt = unseal(self.draft.files.read(f"{stem}.json") or b"", Receipt)
             arrays = ArrayFile(self.draft.root / f"{stem}.bin", receipt.layout)

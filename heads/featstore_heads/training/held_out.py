@@ -8,10 +8,11 @@ import numpy as np
 
 from featstore.store.regions import TISSUE
 from featstore_heads.data.folds import Fold
+from featstore_heads.data.selection import Selection, SetGroup, grids_of
 from featstore_heads.data.study import Study
 from featstore_heads.evaluation.decision import Decision, fit_decision
 from featstore_heads.evaluation.results import Detection
-from featstore_heads.evaluation.summary import Case, Tested, bootstrap_of, measure
+from featstore_heads.evaluation.summary import Case, Tested, bootstrap_of, has_level, measure
 from featstore_heads.metrics import auc
 from featstore_heads.outcomes import Outcome, detected_rows, mean
 from featstore_heads.settings import AUTO, ENSEMBLE
@@ -62,12 +63,12 @@ class HeldOut:
         return Predictions(tested, by_fold, fit_decision(labels, pooled))
 
     def slide_means(self) -> dict[str, np.ndarray]:
-        """Per scale, the (N, D) mean vectors of the subjects."""
+        """Per feature set, the (N, D) mean vectors of the subjects."""
         first = [fold for fold in self.folds if fold.repeat == 1]
         tests = [(fold.name, at) for fold in first for at in np.flatnonzero(fold.test).tolist()]
         return {
-            scale: np.stack([self.fits[scale, name].mean(at) for name, at in tests])
-            for scale in self.study.scales
+            name: np.stack([self.fits[name, fold].mean(at) for fold, at in tests])
+            for name in self.study.sets
         }
 
     def detection(self, by_rule: dict[str, Predictions], seed: int) -> Detection | None:
@@ -85,13 +86,16 @@ class HeldOut:
             areas[name] = {
                 level: measure(tested, ENSEMBLE, level, bootstrap).auc.estimate()
                 for level in ("patch", "slide")
+                if has_level(tested, ENSEMBLE, level)
             }
         detector, dice = [], []
         for fold in self.folds:
             for at in np.flatnonzero(fold.test).tolist():
-                if (subject := self.study.subjects[at]).has_all_tissue:
-                    inside = self._inside(fold, at)
-                    truth = np.isin(np.arange(len(inside)), subject.rows)
+                if not (subject := self.study.subjects[at]).has_all_tissue:
+                    continue
+                for sets, outlined in subject.rows.grids.items():
+                    inside = self._inside(fold, at, sets)
+                    truth = np.isin(np.arange(len(inside)), outlined)
                     found = detected_rows(inside)[0]
                     dice.append(2 * truth[found].sum() / (len(found) + truth.sum()))
                     if not truth.all():
@@ -103,24 +107,28 @@ class HeldOut:
             dice=float(np.mean(dice)),
         )
 
-    def _inside(self, fold: Fold, at: int) -> np.ndarray:
-        return mean(self.fits[scale, fold.name].inside(at) for scale in self.study.scales)
+    def _inside(self, fold: Fold, at: int, sets: SetGroup) -> np.ndarray:
+        return mean(self.fits[name, fold.name].inside(at) for name in sets)
 
     @cached_property
     def _all_rows(self) -> np.ndarray:
-        return np.arange(max(len(subject.slide) for subject in self.study.subjects))
+        """One array for all slides' outcomes to share."""
+        slides = (subject.slide for subject in self.study.subjects)
+        return np.arange(max(len(s.on_grid_of(name)) for s in slides for name in self.study.sets))
 
     def _outcome(self, fold: Fold, at: int, rule: str) -> Outcome:
         """Its locations stay in the draft's files."""
         subject = self.study.subjects[at]
         rows = subject.rows
         if self.detect and rule == AUTO:
-            rows = detected_rows(self._inside(fold, at))[0].astype(np.int32)
+            chances = {sets: self._inside(fold, at, sets) for sets in rows.grids}
+            rows = Selection({s: detected_rows(p)[0].astype(np.int32) for s, p in chances.items()})
         elif self.detect and rule == TISSUE:
-            rows = self._all_rows[: len(subject.slide)]
+            views = grids_of(subject.slide, rows.sets)
+            rows = Selection({sets: self._all_rows[: len(view)] for sets, view in views.items()})
 
-        def read(scale: str) -> Prediction:
-            found = self.fits[scale, fold.name].prediction(at)
-            return found.at(rows) if self.detect else found
+        def read(name: str) -> Prediction:
+            found = self.fits[name, fold.name].prediction(at)
+            return found.at(rows.of(name)) if self.detect else found
 
-        return Outcome.on_demand(rows, self.study.scales, read)
+        return Outcome.on_demand(rows, read)

@@ -14,10 +14,11 @@ from featstore.identity.copies import sketch_of
 from featstore.identity.keys import KeyFiles
 from featstore.identity.roster import Member, Roster, one_way
 from featstore.storage.files import MANIFEST
-from featstore.store.compatibility import choose_scales
+from featstore.store.compatibility import choose_sets
 from featstore.store.documents import checksum, digest
 from featstore.store.models import REFERENCE, ROSTER
-from featstore.store.space import ScaleChoice
+from featstore.store.set_names import SetChoice
+from featstore.units import ScaleChoice
 from featstore.validated import checked
 from featstore_heads import model, novelty, tables
 from featstore_heads.data.folds import Fold, make_folds
@@ -88,6 +89,7 @@ def train(
     head: Any = "mlp",
     preset: str | None = None,
     epochs: int | None = None,
+    sets: SetChoice | None = None,
     scales: ScaleChoice | None = None,
     folds: int = 5,
     repeats: int = 1,
@@ -96,7 +98,7 @@ def train(
     memory: float | str | None = None,
     log: Log = silent,
 ) -> TrainResult:
-    """Cross-validate a head per scale and their ensemble, and write the model to `out`.
+    """Cross-validate a head per feature set and their ensemble, and write the model to `out`.
 
     The keywords are the options of `featstore train`. `head` also takes a scikit-learn classifier
     or a `Head`, and `log`, such as `print`, gets the messages that the command prints.
@@ -116,9 +118,15 @@ def train(
     columns = (slide_column, patient_column, site_column)
     source = label_source(labels, target, slide_table, columns, positive, ignore_label)
     budget, draft, opened = memory_budget(memory), Draft(Path(out), target), open_stores(stores)
-    names = choose_scales(opened[0], scales)
     study = assemble(
-        opened, names, source, region, min_region_fraction, key=key, independent=independent
+        opened,
+        choose_sets(opened[0], sets, scales),
+        source,
+        region,
+        min_region_fraction,
+        key=key,
+        independent=independent,
+        sets_named=sets is not None,
     )
     log(study.cohort.summary())
     if folds_from is None:
@@ -144,20 +152,21 @@ def _describe(study: Study, settings: Settings, head: Head) -> str:
     rows = sum(len(subject.rows) for subject in study.subjects)
     repeats = f", {settings.repeats} times" if settings.repeats > 1 else ""
     return (
-        f"Training the {head.name} head at {', '.join(study.scales)} on {rows:,} locations "
+        f"Training the {head.name} head on {', '.join(study.sets)}, with {rows:,} locations "
         f"(region: {study.region}), in {settings.folds} folds by {settings.split_by}{repeats}."
     )
 
 
 def _job(study: Study, folds: Sequence[Fold], settings: Settings, head: str) -> str:
-    """Stands for everything that a fit depends on."""
+    """A digest of everything that a fit depends on."""
     subjects = [
-        [s.id, s.label, s.person, xxhash.xxh3_64_hexdigest(s.rows.data)]
-        + [s.slide.record.arrays[scale].checksum for scale in study.scales]
+        [s.id, s.label, s.person]
+        + [xxhash.xxh3_64_hexdigest(rows.data) for rows in s.rows.grids.values()]
+        + [s.slide.record.arrays[name].checksum for name in study.sets]
         for s in study.subjects
     ]
     plan = [[fold.test.tolist(), fold.validation.tolist()] for fold in folds]
-    asked = [version("featstore-wsi"), head, settings.model_dump(), study.region, study.scales]
+    asked = [version("featstore-wsi"), head, settings.model_dump(), study.region, study.sets]
     return digest([asked, subjects, plan])
 
 
@@ -172,22 +181,22 @@ def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: Draft) -> 
     results = results.model_copy(update={"cautions": cautions})
 
     first = study.stores[0]
-    probe = {f"probe/{s}": values for s, values in first.probe.items() if s in study.scales}
+    probe = {f"probe/{s}": values for s, values in first.probe.items() if s in study.sets}
     files = {
         REFERENCE: model.pack_tensors(probe | novelty.typical_range(held_out.slide_means())),
         ROSTER: model.seal(_roster(study, folds, verdicts)),
     }
     weights = {name: found for fitted in fits.values() for name, found in fitted.files.items()}
-    trained = {scale for store in study.stores for scale in store.header.pretraining}
+    trained = {name for store in study.stores for name in store.header.pretraining}
     manifest = model.Manifest(
         written_by=f"featstore {version('featstore-wsi')}",
         head=head.name,
         settings=settings,
         classes=list(study.cohort.classes),
         positive=study.cohort.positive,
-        scales=study.scales,
-        space=first.space.at(study.scales),
-        self_trained=[scale for scale in study.scales if scale in trained],
+        sets=study.sets,
+        space=first.space.at(study.sets),
+        self_trained=[name for name in study.sets if name in trained],
         region=study.region,
         folds=[fold.name for fold in folds],
         detector=held_out.detect,
@@ -222,9 +231,9 @@ def _roster(study: Study, folds: Sequence[Fold], verdicts: Mapping[str, Predicti
             fingerprint=slide.record.fingerprint,
             patient=study.patients.get(name),
             origin=study.origins.get(name),
-            content=slide.record.content(study.scales),
+            content=slide.record.content(study.sets),
             marks=[one_way(mark) for mark in study.keys.fingerprints(name)],
-            sketch=sketch_of(slide, study.scales[-1]),
+            sketch=sketch_of(slide, study.sets[-1]),
             cluster=(identity := study.identities[name]).cluster,
             universal_ids=sorted(identity.patient.universal),
             local_ids=sorted(identity.patient.local),
@@ -248,7 +257,7 @@ def _prediction_rows(study: Study, folds: Sequence[Fold], tested: Tested) -> lis
             seen[case.subject.id].append((fold, case))
     rows, classes = [], study.cohort.classes
     for _, own in sorted(seen.items()):
-        (fold, case), outcome = own[0], Outcome.average([case.outcome for _, case in own])
+        (fold, case), outcome = own[0], Outcome.average(case.outcome for _, case in own)
         subject = case.subject
         rows.append(
             {"slide": subject.id, "patient": subject.patient, "fold": fold.number}

@@ -84,7 +84,7 @@ def test_three_classes_are_learnt_and_scored_as_in_training(head, tmp_path):
     made = one_scale(tmp_path, [0, 1, 2] * 5, draw=draw, rows=160, classes="abc")
     result = made.train(tmp_path / "model", head=head)
     assert result.auc["ensemble"]["slide"] > 0.9
-    rows = featstore_heads.score(result, made.path, out=tmp_path / "s.csv").rows
+    rows = featstore_heads.score(result, made.path, out=tmp_path / "scores.csv").rows
     for name in ("probability_a", "probability_b", "probability_c"):
         assert column(rows, name) == pytest.approx(column(result.predictions, name), abs=1e-6)
 

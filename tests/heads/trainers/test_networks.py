@@ -13,10 +13,10 @@ from tests.heads import cohorts
 @pytest.mark.parametrize("head", [Mlp(3, width=16), Attention(3, width=16)], ids=lambda h: h.name)
 def test_a_network_that_cannot_beat_the_linear_head_is_still_trained(head, tmp_path):
     def draw(rng, rows, label, patient):
-        return rng.normal(size=(rows, cohorts.DIM)) + 20 * label
+        return rng.normal(size=(rows, cohorts.DIM)) + label
 
     made = cohorts.make(tmp_path, [0, 1] * 5, draw=draw, scales=["10x"])
-    assert made.train(tmp_path / "linear").auc["10x"]["patch"] == 1
+    assert made.train(tmp_path / "linear").auc["10x"]["slide"] == 1
     result = made.train(tmp_path / "model", head=head)
     files = list(result.model.glob("heads/**/*.safetensors"))
     assert len(files) == 5

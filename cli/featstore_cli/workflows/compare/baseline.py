@@ -70,5 +70,5 @@ def finetuned(
 
 
 def _microns(subject: Subject) -> np.ndarray:
-    slide = subject.slide
-    return np.rint(slide.centers[subject.rows] * slide.record.geometry.mpp).astype(int)
+    slide, (rows,) = subject.slide, subject.rows.grids.values()
+    return np.rint(slide.centers[rows] * slide.record.geometry.mpp).astype(int)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from featstore.errors import FeatstoreError, SettingsError
+from featstore.patient_ids import patient_digest
 from featstore.pixels.inputs import gather
 from featstore.pixels.settings import check_overlap
 from featstore.pretrain.sources import Source, excluded_by, open_sources
 from featstore.store.records import Pretraining
-from featstore.tables.patients import patient_digest
 from featstore.text import some
 from featstore_cli.workflows.compare.plan import CohortPlan, Plan
 from featstore_heads.labels import match_labels, match_patients

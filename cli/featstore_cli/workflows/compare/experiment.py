@@ -177,7 +177,7 @@ class _Run:
         study = self._study(name, method)
         options: dict[str, Any] = self.plan.heads.model_dump() | {"seed": self.plan.seed}
         subjects = [
-            [s.id, s.label, s.person, s.site, checksum(s.rows.tobytes())]
+            [s.id, s.label, s.person, s.site, checksum(s.rows.of(self.scales[0]).tobytes())]
             + [s.slide.record.arrays[scale].checksum for scale in self.scales]
             for s in study.subjects
         ]

@@ -4,11 +4,27 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from featstore.tables.slide_ids import tcga_barcode
 from featstore.text import normalise
 
 _PSEUDONYM = re.compile(r"(p-[0-9a-f]{12})(-[0-9]+)?")
+
+
+_TCGA = re.compile(r"TCGA-(?P<site>[A-Z0-9]{2})-[A-Z0-9]{4}(?![A-Z0-9])", re.IGNORECASE)
+
+
+class Barcode(NamedTuple):
+    """What a TCGA barcode tells: the patient, and the hospital (tissue source site)."""
+
+    patient: str
+    site: str
+
+
+def tcga_barcode(text: str) -> Barcode | None:
+    """The barcode that `text` starts with, if any."""
+    found = _TCGA.match(text)
+    return Barcode(found[0].upper(), found["site"].upper()) if found else None
 
 
 def patient_key(text: str) -> str:

@@ -1,0 +1,144 @@
+"""What one run computes: an encoder for each feature set, behind one stain normalisation."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from featstore.encoders.resnet import INPUT_MEAN, INPUT_STD, WIDTH
+from featstore.encoders.weights import (
+    DEFAULT_ENCODER,
+    Encoder,
+    EncoderChoice,
+    load_encoders,
+    short_name,
+)
+from featstore.errors import FeatureSpaceError, SettingsError
+from featstore.pixels import settings
+from featstore.pixels.canvas import PIXEL_RULE
+from featstore.pixels.grid import PATCH_PX
+from featstore.pixels.settings import PathLike, StainChoice
+from featstore.store import FeatureSpace
+from featstore.store.records import Pretraining
+from featstore.store.set_names import prefix_of, scale_of, set_name
+from featstore.store.space import Recipe
+from featstore.text import Names, listed
+from featstore.units import PatchPixels, ScaleChoice, ordered_scales, scale_mpp
+
+EncoderChoices = EncoderChoice | Sequence[EncoderChoice]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """`encoders` is by feature set. Sets of one scale share its patches."""
+
+    encoders: dict[str, Encoder]
+    stain: StainChoice
+    precision: str = "auto"
+
+    @property
+    def sets(self) -> list[str]:
+        return list(self.encoders)
+
+    @property
+    def scales(self) -> list[str]:
+        return ordered_scales(map(scale_of, self.encoders))
+
+    @property
+    def pretraining(self) -> dict[str, Pretraining]:
+        return {name: e.pretraining for name, e in self.encoders.items() if e.pretraining}
+
+    @property
+    def space(self) -> FeatureSpace:
+        return FeatureSpace(sets={name: self.recipe(name, e) for name, e in self.encoders.items()})
+
+    def recipe(self, name: str, encoder: Encoder) -> Recipe:
+        return Recipe(
+            mpp=scale_mpp(scale_of(name)),
+            patch_px=PatchPixels(PATCH_PX),
+            dim=WIDTH,
+            encoder=encoder.name,
+            weights=encoder.digest,
+            int8_ranges=encoder.int8_ranges,
+            pixel_rule=PIXEL_RULE,
+            input_mean=INPUT_MEAN,
+            input_std=INPUT_STD,
+            stain=self.stain.method,
+            stain_target=self.stain.target,
+            numbers="int8" if self.precision == "int8" else "float",
+        )
+
+    def with_ranges(self, ranges: Mapping[str, dict[str, float] | None]) -> "Pipeline":
+        encoders = {name: replace(e, int8_ranges=ranges[name]) for name, e in self.encoders.items()}
+        return replace(self, encoders=encoders)
+
+
+def by_set(by_scale: Mapping[str, Value], sets: Iterable[str]) -> dict[str, Value]:
+    return {name: by_scale[scale_of(name)] for name in sets}
+
+
+def encoder_choices(encoder: EncoderChoices | None) -> list[EncoderChoice]:
+    return [encoder] if isinstance(encoder, str | os.PathLike | Mapping) else [*(encoder or ())]
+
+
+def choose_pipeline(
+    scales: ScaleChoice | None = None,
+    encoder: EncoderChoices | None = None,
+    stain: str | None = None,
+    stain_target: PathLike | None = None,
+    precision: str = "auto",
+    *,
+    names: Names = (),
+    existing: FeatureSpace | None = None,
+    add: bool = False,
+) -> Pipeline:
+    """From the options of `extract`. The sets are named to fit the `existing` ones of a store."""
+    settings.require_one_of("precision", precision, ("auto", "float32", "int8"))
+    choices, prefixes = encoder_choices(encoder) or [DEFAULT_ENCODER], listed(names)
+    if len(prefixes) not in (0, len(choices)):
+        raise SettingsError("Give one --name for each --encoder, each another, or give none.")
+    wanted = settings.choose_scales(settings.SCALES if scales is None else scales)
+    loaded = [load_encoders(choice, wanted) for choice in choices]
+    trained = [e.pretraining for own in loaded for e in own.values() if e.pretraining]
+    pipeline = Pipeline({}, settings.stain_for(stain, stain_target, trained), precision)
+    encoders: dict[str, Encoder] = {}
+    for at, (choice, own) in enumerate(zip(choices, loaded, strict=True)):
+        recipes = {scale: pipeline.recipe(scale, e) for scale, e in own.items()}
+        candidates = prefixes[at : at + 1] or [*[""] * (len(choices) == 1), short_name(choice)]
+        prefix = _prefix(recipes, candidates, existing.sets if existing else {}, not prefixes, add)
+        if any(prefix_of(name).casefold() == prefix.casefold() for name in encoders):
+            raise SettingsError(f"Two encoders would be named {prefix}. Give each its own --name.")
+        encoders |= {set_name(prefix, scale): e for scale, e in own.items()}
+    return replace(pipeline, encoders=encoders)
+
+
+def _prefix(
+    recipes: Mapping[str, Recipe],
+    candidates: list[str],
+    existing: Mapping[str, Recipe],
+    reuse: bool,
+    add: bool,
+) -> str:
+    """The first candidate under which no other recipe is stored. `recipes` is by scale.
+
+    With `reuse`, a prefix that already stands for these recipes comes first.
+    """
+
+    def agreeing(prefix: str) -> list[bool]:
+        stored = ((existing.get(set_name(prefix, scale)), own) for scale, own in recipes.items())
+        return [not other.differences(own) for other, own in stored if other]
+
+    # Some disks ignore letter case, so a prefix keeps the spelling that it has.
+    spellings = {prefix_of(name).casefold(): prefix_of(name) for name in sorted(existing)}
+    candidates = [spellings.get(prefix.casefold(), prefix) for prefix in candidates]
+    known = [prefix for prefix in (*candidates, *spellings.values()) if any(agreeing(prefix))]
+    for prefix in [*known * reuse, *candidates[: None if add else 1]]:
+        if all(agreeing(prefix)):
+            return prefix
+    if add:
+        taken = ", ".join(set_name(candidates[-1], scale) for scale in recipes)
+        raise FeatureSpaceError(
+            f"The store has other features under one of the names {taken}. Give another --name."
+        )
+    return candidates[0]  # the store refuses it, and names the difference
