@@ -95,7 +95,7 @@ def test_unlike_stores_are_refused_with_the_difference(tmp_path):
         merge([a, make_store(tmp_path / "c", {}, encoder="theirs")], tmp_path / "m")
     fewer = pack(b, tmp_path / "p.zip", scales=10).file
     for stores in ([a, fewer], [fewer, a]):
-        with pytest.raises(FeatureSpaceError, match="scales.: "):
+        with pytest.raises(FeatureSpaceError, match=r"\(scales\): "):
             merge(stores, tmp_path / "m")
     probes = [{"10x": vectors(seed)["10x"].astype(np.float32)} for seed in (1, 2)]
     probed = [ensure_store(tmp_path / str(n), a.space, p, {}) for n, p in enumerate(probes)]
