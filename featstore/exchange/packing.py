@@ -25,6 +25,7 @@ from featstore.store.records import Header, Pack
 from featstore.store.set_names import SetChoice, scale_of
 from featstore.store.writing import outline_files
 from featstore.tables.csv_files import csv_bytes
+from featstore.tables.label_tables import TableFiles
 from featstore.text import Names
 from featstore.units import ScaleChoice
 from featstore.validated import Frozen
@@ -54,9 +55,10 @@ def pack(
     thumbnails: bool = False,
     pseudonymize: bool = False,
     key: PathLike | None = None,
-    labels: PathLike | None = None,
+    labels: TableFiles | None = None,
     columns: Names = (),
-    slide_table: PathLike | None = None,
+    sheet: str | None = None,
+    slide_table: TableFiles | None = None,
     slide_column: str | None = None,
     patient_column: str | None = None,
     origin: str | None = None,
@@ -81,8 +83,8 @@ def pack(
         Include a small picture of each slide.
     pseudonymize, key
         Replace slide and patient ids by random ones; and the key file to write or continue.
-    labels, columns
-        A label table, and those of its columns to include.
+    labels, columns, sheet
+        One label table or several, the columns to include, and the sheet of a workbook.
     slide_table, slide_column, patient_column
         A table of each slide's patient, and the tables' columns of ids if not the usual ones.
     origin
@@ -95,7 +97,9 @@ def pack(
     owner, path = open_store_or_model(source), Path(file).expanduser()
     _check_target(owner, path, overwrite)
     if isinstance(owner, ModelFiles):
-        if any([slides, sets, scales, thumbnails, key, labels, columns, slide_table, origin]):
+        if any(
+            [slides, sets, scales, thumbnails, key, labels, columns, sheet, slide_table, origin]
+        ):
             raise SettingsError(
                 f"{owner.name} is a model, which is packed whole and without any slide or label. "
                 "Its only options are --encoder and --overwrite."
@@ -109,7 +113,7 @@ def pack(
     )
     if not records:
         raise StoreError(f"{owner.name} has no slides to pack. Run `featstore extract` first.")
-    facts = read_facts(records, labels, columns, slide_table, slide_column, patient_column)
+    facts = read_facts(records, labels, columns, sheet, slide_table, slide_column, patient_column)
     sent = _outgoing(owner, records, thumbnails, facts, origin)
     added = _encoders(owner, names, encoder)
     key_path = None

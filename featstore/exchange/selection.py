@@ -8,8 +8,9 @@ from pathlib import Path
 from featstore.errors import SettingsError
 from featstore.patient_ids import own_id
 from featstore.store import SlideRecord, Store
-from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, Table, TableError, read_table
+from featstore.tables.columns import SLIDE_COLUMNS, Table, TableError, read_table
 from featstore.tables.joining import agreed, join, known_patients
+from featstore.tables.label_tables import TableFiles, read_label_tables, table_paths
 from featstore.tables.slide_ids import SlideNames
 from featstore.text import Names, listed, normalise, some
 
@@ -49,37 +50,31 @@ def choose_slides(store: Store, slides: Names | PathLike | None) -> list[SlideRe
 
 def read_facts(
     records: Sequence[SlideRecord],
-    labels: PathLike | None,
+    labels: TableFiles | None,
     columns: Names,
-    slide_table: PathLike | None,
+    sheet: str | None,
+    slide_table: TableFiles | None,
     slide_column: str | None,
     patient_column: str | None,
 ) -> Facts:
     """Tables are matched to slides just as in `train`."""
     ids, chosen = [record.id for record in records], listed(columns)
     recorded = {record.id: record.patient for record in records if record.patient}
-    if chosen and labels is None:
+    labels, slide_table = table_paths(labels), table_paths(slide_table)
+    if chosen and not labels:
         raise SettingsError("--columns are those of a label table. Give the table with --labels.")
-    roles = {
-        "slide": (*filter(None, [slide_column]), *SLIDE_COLUMNS),
-        "patient": (*filter(None, [patient_column]), *PATIENT_COLUMNS),
-    }
-    wanted = {f"column {name!r}": (name,) for name in chosen}
-    tables = [_label_table(labels, wanted, roles)] if labels is not None else []
-    if slide_table is not None:
-        tables.append(table := read_table(slide_table, roles))
-        for role in roles.keys() - table.columns.keys():
-            raise table.no_column(roles[role], f"Name its column with --{role}-column.")
-    if not tables:
+    wanted = {f"column {name!r}": name for name in chosen}
+    named = {"slide": slide_column, "patient": patient_column}
+    tables = read_label_tables(labels, slide_table, wanted, "Check --columns.", named, sheet)
+    if not tables.all:
         return Facts(known_patients(ids, recorded), [], {})
-    for role, name in (("slide", slide_column), ("patient", patient_column)):
-        if name and not any(table.has(name) for table in tables):
-            raise tables[-1].no_column([name], f"Check --{role}-column.")
+    for table in tables.labels:
+        _check_columns(table, wanted)
     origins = {record.id: record.origin for record in records if record.origin}
     joined = join(ids, tables, recorded, origins)
-    if not joined.label_rows:
+    if not any((joined.label_rows if labels else joined.all_rows).values()):
         raise TableError(
-            f"No row of {tables[0].path} matches a slide, such as {some(ids, 3)}. "
+            f"No row of {some(labels or slide_table)} matches a slide, such as {some(ids, 3)}. "
             "Check --slide-column, or link slides to patients with --slide-table."
         )
     cells = {
@@ -87,27 +82,20 @@ def read_facts(
         for slide, rows in joined.label_rows.items()
     }
     patients = {s: own_id(name, origins.get(s)) for s, name in joined.patients.items()}
-    return Facts(patients, [tables[0].columns[role] for role in wanted], cells if chosen else {})
+    return Facts(patients, [tables.labels[0].columns[role] for role in wanted], cells)
 
 
 def _is_table(text: str) -> bool:
     return Path(text).suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx")
 
 
-def _label_table(
-    path: PathLike, wanted: Mapping[str, Sequence[str]], roles: Mapping[str, Sequence[str]]
-) -> Table:
-    table = read_table(path, {**wanted, **roles})
-    ids = {table.columns[role] for role in roles if role in table.columns}
-    if not ids:
-        usual = [*SLIDE_COLUMNS, *PATIENT_COLUMNS]
-        raise table.no_column(usual, "Name the ids with --slide-column or --patient-column.")
+def _check_columns(table: Table, wanted: Mapping[str, str]) -> None:
+    ids = {table.columns[role] for role in ("slide", "patient") if role in table.columns}
     if not wanted:
         others = some((heading for heading in table.header if heading not in ids), 20)
-        raise SettingsError(f"Choose the columns of {path} to share, with --columns: {others}.")
-    for role, names in wanted.items():
-        if role not in table.columns:
-            raise table.no_column(names, "Check --columns.")
-        if table.columns[role] in ids or normalise(names[0]) in ("slide", "patient"):
-            raise SettingsError(f"The pack has its own ids. Leave {names[0]} out of --columns.")
-    return table
+        raise SettingsError(
+            f"Choose the columns of {table.path} to share, with --columns: {others}."
+        )
+    for role, name in wanted.items():
+        if table.columns[role] in ids or normalise(name) in ("slide", "patient"):
+            raise SettingsError(f"The pack has its own ids. Leave {name} out of --columns.")

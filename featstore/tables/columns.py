@@ -69,15 +69,22 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def read_table(path: str | os.PathLike[str], roles: Mapping[str, Sequence[str]]) -> Table:
+def read_table(
+    path: str | os.PathLike[str],
+    roles: Mapping[str, Sequence[str]],
+    sheet: str | None = None,
+    option: str | None = None,
+) -> Table:
     """Read the columns that `roles` asks for, each by the first of its names that the file has.
 
     The names also tell the header from a title above it, and pick the separator or the sheet.
     There the first role counts most. A role without a column is not an error here.
+    `sheet` is the title of the sheet to read, and `option` is how the user can name one.
     """
     path = Path(path).expanduser()
     with open_sheets(path) as sheets:
-        header = _find_header(path, sheets, roles)
+        meant = [found for found in sheets if found.title == sheet or not (sheet or found.hidden)]
+        header = _find_header(path, meant, roles, option)
         places = {role: _place(path, header.cells, names) for role, names in roles.items()}
         found = {role: place for role, place in places.items() if place is not None}
         columns = {role: header.cells[place] for role, place in found.items()}
@@ -90,7 +97,9 @@ def _key(heading: str) -> str:
     return re.sub(r"^#|[ _]|[-.](?=\w)", "", normalise(heading))
 
 
-def _find_header(path: Path, sheets: list[Sheet], roles: Mapping[str, Sequence[str]]) -> _Header:
+def _find_header(
+    path: Path, sheets: list[Sheet], roles: Mapping[str, Sequence[str]], option: str | None
+) -> _Header:
     wanted = [{_key(name) for name in names} for names in roles.values()]
     best = []
     for sheet in sheets:
@@ -113,10 +122,8 @@ def _find_header(path: Path, sheets: list[Sheet], roles: Mapping[str, Sequence[s
     header = max(best, key=lambda header: header.merit)
     rivals = [h.sheet.title for h in best if h.sheet.title and h.merit[:2] == header.merit[:2]]
     if len(rivals) > 1 and header.merit[1]:
-        raise TableError(
-            f"{path} has the columns on several sheets ({some(rivals)}). "
-            "Hide the sheets that are not meant, or save the right one as a file of its own."
-        )
+        advice = f"Name one with {option}" if option else "Hide the sheets that are not meant"
+        raise TableError(f"{path} has the columns on several sheets ({some(rivals)}). {advice}.")
     return header
 
 

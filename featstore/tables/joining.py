@@ -6,50 +6,71 @@ from dataclasses import dataclass
 
 from featstore.patient_ids import patient_key, shared_patients, tcga_barcode, told_apart
 from featstore.tables.columns import Row, Table, TableError
+from featstore.tables.label_tables import Tables
 from featstore.tables.slide_ids import SlideNames
 from featstore.text import some
 
 
 @dataclass(frozen=True)
 class Joined:
-    """Per slide: its rows in the label table, its rows in both tables, and its patient."""
+    """Per slide: its rows in the label tables, its rows in all tables, and its patient.
+
+    `by_patient` are the label tables whose rows are of patients and not of slides.
+    """
 
     label_rows: dict[str, list[Row]]
     all_rows: dict[str, list[Row]]
     patients: dict[str, str]
-    by_patient: bool
+    by_patient: list[Table]
 
 
 def join(
     slide_ids: Sequence[str],
-    tables: list[Table],
+    tables: Tables,
     known: Mapping[str, str],
     origins: Mapping[str, str],
 ) -> Joined:
-    """`tables` are the label table and any slide table. `known` has patients from elsewhere.
+    """`known` has patients from elsewhere than the tables.
 
     A patient id that is used under several `origins` becomes `origin/id`.
     """
     names = SlideNames(slide_ids)
-    named = [rows_by_slide(table, names) for table in tables]
-    rows = {slide: [row for found in named for row in found.get(slide, ())] for slide in slide_ids}
+    named = [rows_by_slide(table, names) for table in tables.labels]
+    of_slides = _pooled([*named, *(rows_by_slide(table, names) for table in tables.slides)])
+    rows = {slide: of_slides.get(slide, []) for slide in slide_ids}
     patients = _patients(rows, known)
-    labels = tables[0]
     # Beside a slide table, a column such as `filename` that names no slide means something else.
-    by_patient = "patient" in labels.columns and (
-        "slide" not in labels.columns or (len(tables) > 1 and not named[0])
-    )
-    if not by_patient:
-        return Joined(named[0], rows, told_apart(patients, origins), by_patient)
-
-    of_patient = defaultdict(list)
-    for row in labels.rows:
-        of_patient[patient_key(row.cells["patient"])].append(row)
-    if len(tables) == 1:
+    by_patient = [
+        table
+        for table, found in zip(tables.labels, named, strict=True)
+        if "patient" in table.columns
+        and ("slide" not in table.columns or (tables.slides and not found))
+    ]
+    if not tables.slides:
         # A slide may be named after its patient. But slide 7 need not be from patient 7.
-        for slide, own in rows_by_slide(labels, names, "patient").items():
+        for slide, own in _pooled(rows_by_slide(t, names, "patient") for t in by_patient).items():
             if not slide.isdigit():
                 patients.setdefault(slide, min(row.cells["patient"] for row in own))
+    inherited = _rows_of_patients(by_patient, patients, origins)
+    label_rows, rows = _pooled([*named, inherited]), _pooled([rows, inherited])
+    return Joined(label_rows, rows, told_apart(patients, origins), by_patient)
+
+
+def _pooled(found: Iterable[Mapping[str, list[Row]]]) -> dict[str, list[Row]]:
+    pooled: dict[str, list[Row]] = defaultdict(list)
+    for by_slide in found:
+        for slide, rows in by_slide.items():
+            pooled[slide] += rows
+    return dict(pooled)
+
+
+def _rows_of_patients(
+    tables: Iterable[Table], patients: Mapping[str, str], origins: Mapping[str, str]
+) -> dict[str, list[Row]]:
+    """For each slide, its patient's rows."""
+    of_patient = defaultdict(list)
+    for row in (row for table in tables for row in table.rows):
+        of_patient[patient_key(row.cells["patient"])].append(row)
     keys = {slide: patient_key(patient) for slide, patient in patients.items()}
     shared = set(shared_patients(patients, origins))
     for slide in sorted(patients.keys() & origins.keys()):
@@ -62,9 +83,7 @@ def join(
                 f"Write it with its origin, as in {full}, or give the table a slide column. "
                 "If they are one person, merge the stores under one --origin."
             )
-    label_rows = {slide: of_patient[key] for slide, key in keys.items() if key in of_patient}
-    rows = {slide: [*own, *label_rows.get(slide, ())] for slide, own in rows.items()}
-    return Joined(label_rows, rows, told_apart(patients, origins), by_patient)
+    return {slide: of_patient[key] for slide, key in keys.items() if key in of_patient}
 
 
 def known_patients(slide_ids: Iterable[str], known: Mapping[str, str]) -> dict[str, str]:

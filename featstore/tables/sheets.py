@@ -44,6 +44,7 @@ class Sheet(NamedTuple):
     title: str | None
     glance: Callable[[], Rows]
     rows: Callable[[], Rows]
+    hidden: bool = False
 
 
 @contextmanager
@@ -55,15 +56,19 @@ def open_sheets(path: Path) -> Iterator[list[Sheet]]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # about styles that it skips
             with closing(_workbook(path, data)) as book:
-                shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-                readers = {sheet.title: partial(_sheet_rows, path, sheet) for sheet in shown}
-                yield [Sheet(title, rows, rows) for title, rows in readers.items()]
+                yield [_sheet(path, sheet) for sheet in book.worksheets]
         return
     if b"\0" in data:
         raise TableError(f"{path} is not UTF-8 text or an unprotected XLSX workbook. {_SAVE_AS}")
     _within(path, max(data.count(b"\n"), data.count(b"\r")), MAX_ROWS, "rows")
     splitters = (partial(_text_rows, path, data, separator) for separator in SEPARATORS)
     yield [Sheet(None, partial(rows, False), partial(rows, True)) for rows in splitters]
+
+
+def sheet_names(path: Path) -> list[str]:
+    """Empty for a file that is no workbook."""
+    with open_sheets(path) as sheets:
+        return [sheet.title for sheet in sheets if sheet.title]
 
 
 def _content(path: Path) -> bytes:
@@ -131,6 +136,11 @@ def _workbook(path: Path, data: bytes) -> Any:
             unpacked = sum(part.file_size for part in archive.infolist())
         _within(path, unpacked, MAX_BYTES, "bytes when unpacked")
         return openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+
+
+def _sheet(path: Path, sheet: Any) -> Sheet:
+    rows = partial(_sheet_rows, path, sheet)
+    return Sheet(sheet.title, rows, rows, hidden=sheet.sheet_state != "visible")
 
 
 def _sheet_rows(path: Path, sheet: Any) -> Rows:

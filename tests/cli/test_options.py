@@ -54,7 +54,7 @@ def test_a_typed_value_replaces_that_of_the_file_and_lists_stay_lists(run):
     ("toml", "message"),
     [
         ('target = ["a", "b"]', "target is a list of 2 values"),
-        ('slide_table = ["a.csv", "b.csv"]', "slide_table is a list of 2 values"),
+        ('folds_from = ["a.csv", "b.csv"]', "folds_from is a list of 2 values"),
         ("region = []", "region is a list of 0 values"),
         ('target.name = "a"', "target holds a table"),
         ('ignore_label = [["a"]]', "nested list"),

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from featstore_heads.evaluation.results import Results
 
 _TABLE_OPTIONS = (
-    ("--slide-table", "TABLE", "A second table that gives each slide's patient."),
     ("--slide-column", "COLUMN", "The column of slide ids, if not slide, slide_id or filename."),
     (
         "--patient-column",
@@ -21,6 +20,15 @@ _TABLE_OPTIONS = (
     ),
     ("--site-column", "COLUMN", "The column of sites. TCGA barcodes need none."),
     ("--positive", "VALUE", "The positive class, unless the labels are such as 0/1 or no/yes."),
+)
+sheet_option = click.option(
+    "--sheet", metavar="NAME", help="The sheet of --labels, if several have the columns."
+)
+slide_table_option = click.option(
+    "--slide-table",
+    metavar="TABLE",
+    multiple=True,
+    help="A table that gives each slide's patient. May be repeated.",
 )
 _key = click.option(
     "--key",
@@ -39,12 +47,18 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
     )(command)
     for name, metavar, text in reversed(_TABLE_OPTIONS):
         command = click.option(name, metavar=metavar, help=text)(command)
-    return command
+    return sheet_option(slide_table_option(command))
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("stores", metavar="STORE...", nargs=-1, required=True)
-@click.option("--labels", metavar="TABLE", required=True, help="A CSV, TSV or XLSX file.")
+@click.option(
+    "--labels",
+    metavar="TABLE",
+    required=True,
+    multiple=True,
+    help="A CSV, TSV or XLSX file. May be repeated.",
+)
 @click.option("--target", metavar="COLUMN", required=True, help="The column to predict.")
 @click.option("--out", metavar="MODEL", required=True, help="The folder for the model and report.")
 @table_options
@@ -114,7 +128,12 @@ def train(stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
     type=float,
     help="The least share of a patch that must be in the region, if not the model's.",
 )
-@click.option("--labels", metavar="TABLE", help="Validate against these labels.")
+@click.option(
+    "--labels",
+    metavar="TABLE",
+    multiple=True,
+    help="Validate against these labels. May be repeated.",
+)
 @click.option("--target", metavar="COLUMN", help="The column of labels, if not the model's.")
 @table_options
 @_key

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from featstore_cli.commands.heads import sheet_option, slide_table_option
 from featstore_cli.commands.output import (
     count,
     json_option,
@@ -36,9 +37,15 @@ _overwrite = click.option("--overwrite", is_flag=True, help="Replace files that 
 @click.option(
     "--key", metavar="FILE.csv", help="The key to write or continue.  [default: FILE.key.csv]"
 )
-@click.option("--labels", metavar="TABLE", help="Add the --columns of this table.")
+@click.option(
+    "--labels",
+    metavar="TABLE",
+    multiple=True,
+    help="Add the --columns of this table. May be repeated.",
+)
 @click.option("--columns", metavar="LIST", default="", help="Columns of --labels, with commas.")
-@click.option("--slide-table", metavar="TABLE", help="A table that gives each slide's patient.")
+@sheet_option
+@slide_table_option
 @click.option("--slide-column", metavar="COLUMN", help="The column of slide ids, as in `train`.")
 @click.option("--patient-column", metavar="COLUMN", help="The column of patients, as in `train`.")
 @click.option("--origin", metavar="NAME", help="Your lab's name, for slides that have no origin.")

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.identity.keys import KeyFiles, Keys
@@ -14,12 +13,13 @@ from featstore.patient_ids import own_id
 from featstore.store import Store, StoredSlide
 from featstore.store.compatibility import require_same_features
 from featstore.store.regions import TISSUE, resolve_region
+from featstore.tables.label_tables import TableFiles, table_paths
 from featstore.text import normalise, some
 from featstore_heads.data.bags import Bag
 from featstore_heads.data.selection import Selection, missing_sets, select_rows
 from featstore_heads.data.sources import gather_slides, recorded_patients
 from featstore_heads.labels import Cohort, LabelSource, match_labels, match_patients, patient_key
-from featstore_heads.settings import AUTO, PathLike, as_list
+from featstore_heads.settings import AUTO, as_list
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,18 +75,22 @@ class Study:
 
 
 def label_source(
-    labels: PathLike,
+    labels: TableFiles,
     target: str | None,
-    slide_table: PathLike | None,
+    slide_table: TableFiles | None,
     columns: tuple[str | None, str | None, str | None],
     positive: str | None,
     ignore_label: str | Iterable[str],
+    sheet: str | None,
 ) -> LabelSource:
     """From the options that `train` and `score` share. `columns` are of slides, patients, sites."""
+    if not (tables := table_paths(labels)):
+        raise SettingsError("Give a label table with --labels.")
     return LabelSource(
-        table=Path(labels),
+        table=tables,
         target=target,
-        slide_table=None if slide_table is None else Path(slide_table),
+        sheet=sheet,
+        slide_table=table_paths(slide_table),
         slide_column=columns[0],
         patient_column=columns[1],
         site_column=columns[2],

@@ -1,11 +1,14 @@
 """Gives slides their labels, patients and sites."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
 
 from featstore.errors import SettingsError
 from featstore.patient_ids import patient_key, tcga_barcode
 from featstore.tables.columns import Table, TableError
 from featstore.tables.joining import Joined, agreed, join, one_spelling
+from featstore.tables.label_tables import Tables
 from featstore.text import normalise, some
 from featstore_heads.labels.classes import class_key, class_names, model_classes, order_classes
 from featstore_heads.labels.cohort import Cohort, LabelledSlide
@@ -27,16 +30,17 @@ def match_labels(
     `patients` stands in where the tables give none, as with patients that a store has recorded.
     One id under several `origins` is several patients.
     """
+    files = some(source.table)
     if not source.target:
-        raise SettingsError(f"Name the column of {source.table} that has the labels with --target.")
+        raise SettingsError(f"Name the column of {files} that has the labels with --target.")
     ids = sorted(set(slide_ids))
     tables = read_tables(source)
     joined = join(ids, tables, patients or {}, origins or {})
     if not joined.label_rows:
         raise _nothing_matched(ids, tables, joined)
 
-    heading = tables[0].columns["label"]
-    column = f"column {heading!r} of {source.table}"
+    heading = tables.labels[0].columns["label"]
+    column = f"column {heading!r} of {files}"
     labels, left_out = _labels(ids, joined, source)
     if not labels:
         raise TableError(
@@ -45,9 +49,10 @@ def match_labels(
         )
     names = class_names(labels.values())
     if classes is None:
+        _refuse_other_words(labels, joined)
         refuse_measurement([class_key(label) for label in labels.values()], heading, column)
         if len(names) == 2 and source.positive is None:
-            header = [name for table in tables for name in table.header]
+            header = [name for table in tables.all for name in table.header]
             refuse_event(list(names.values()), heading, header, column)
         names = order_classes(names, source.positive, column)
         classes = list(names.values())
@@ -61,7 +66,7 @@ def match_labels(
             slides[slide] = LabelledSlide(places[key], people.get(slide), sites.get(slide))
         else:
             left_out[slide] = f"label {names[key]!r} is not one of the model's classes"
-    return Cohort(tuple(classes), slides, left_out, _unused_rows(tables[0], joined))
+    return Cohort(tuple(classes), slides, left_out, _unused_rows(tables.labels, joined))
 
 
 def match_patients(
@@ -96,6 +101,21 @@ def _labels(
     return labels, left_out
 
 
+def _refuse_other_words(labels: Mapping[str, str], joined: Joined) -> None:
+    """With 0/1 in one table and no/yes in another, a head would learn to tell the tables apart."""
+    classes = defaultdict(set)
+    for row in (row for slide in labels for row in joined.label_rows[slide]):
+        if key := class_key(row.cells["label"]):
+            classes[row.path].add(key)
+    for (one, ours), (other, theirs) in combinations(classes.items(), 2):
+        if min(len(ours), len(theirs)) > 1 and ours.isdisjoint(theirs):
+            raise TableError(
+                f"{one} has the classes {some(sorted(ours))}, and {other} has "
+                f"{some(sorted(theirs))}. Use the same words in both. If all of these are "
+                "different classes, put them in one table."
+            )
+
+
 def _why_unmatched(slide: str, joined: Joined, source: LabelSource) -> str:
     if not joined.by_patient:
         return "not in the label table"
@@ -123,20 +143,23 @@ def _site_key(site: str) -> str:
     return normalise(site).removesuffix(".")
 
 
-def _unused_rows(table: Table, joined: Joined) -> tuple[str, ...]:
-    used = {row.number for rows in joined.label_rows.values() for row in rows}
-    role = "patient" if joined.by_patient else "slide"
-    unused = (row for row in table.rows if row.number not in used)
-    return tuple(sorted(row.cells[role] or f"row {row.number}" for row in unused))
+def _unused_rows(tables: list[Table], joined: Joined) -> tuple[str, ...]:
+    used = {(row.path, row.number) for rows in joined.label_rows.values() for row in rows}
+    unused = []
+    for table in tables:
+        role = "patient" if table in joined.by_patient else "slide"
+        rows = (row for row in table.rows if (row.path, row.number) not in used)
+        unused += [row.cells[role] or f"row {row.number}" for row in rows]
+    return tuple(sorted(unused))
 
 
-def _nothing_matched(ids: list[str], tables: list[Table], joined: Joined) -> TableError:
+def _nothing_matched(ids: list[str], tables: Tables, joined: Joined) -> TableError:
     """Shows both sides of the join that failed."""
-    table, role, ours = tables[0], "slide", f"The slides are {some(ids, 3) or 'none'}"
+    table, role, ours = tables.labels[0], "slide", f"The slides are {some(ids, 3) or 'none'}"
     advice = "Name the column of slide ids with --slide-column."
-    if joined.by_patient and len(tables) > 1 and not any(joined.all_rows.values()):
-        table = tables[1]
-    elif joined.by_patient:
+    if table in joined.by_patient and tables.slides and not any(joined.all_rows.values()):
+        table = tables.slides[0]
+    elif table in joined.by_patient:
         role, advice = "patient", "Link slides to patients with --slide-table or --slide-column."
         if joined.patients:
             ours = f"The slides' patients are {some(sorted(set(joined.patients.values())), 3)}"

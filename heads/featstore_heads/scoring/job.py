@@ -14,6 +14,7 @@ from featstore.patient_ids import tcga_barcode, told_apart
 from featstore.storage.outputs import write_whole
 from featstore.store.compatibility import require_same_features
 from featstore.store.regions import TISSUE
+from featstore.tables.label_tables import TableFiles, table_paths
 from featstore_heads import tables
 from featstore_heads.data.selection import missing_sets, select_rows
 from featstore_heads.data.sources import Stores, gather_slides, open_stores, recorded_patients
@@ -84,9 +85,10 @@ def score(
     out: PathLike,
     region: str | None = None,
     min_region_fraction: float | None = None,
-    labels: PathLike | None = None,
+    labels: TableFiles | None = None,
     target: str | None = None,
-    slide_table: PathLike | None = None,
+    sheet: str | None = None,
+    slide_table: TableFiles | None = None,
     slide_column: str | None = None,
     patient_column: str | None = None,
     site_column: str | None = None,
@@ -112,8 +114,9 @@ def score(
     damage: dict[str, str] = {}
     slides, empty = gather_slides(opened, damage)
     files = ScoreFiles.at(out, locations, heatmaps)
-    inputs = [labels, slide_table, saved.location, *(store.location for store in opened)]
-    files.check(slides, inputs, report=bool(labels))
+    labels, slide_table = table_paths(labels), table_paths(slide_table)
+    places = [saved.location, *(store.location for store in opened)]
+    files.check(slides, [*labels, *slide_table, *places], report=bool(labels))
     rule = choose_rule(saved, slides, region)
     if min_region_fraction is None:
         min_region_fraction = manifest.settings.min_region_fraction
@@ -129,6 +132,7 @@ def score(
             (slide_column, patient_column, site_column),
             positive,
             ignore_label,
+            sheet,
         )
         if labels:
             cohort = match_labels(

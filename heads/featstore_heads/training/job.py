@@ -18,6 +18,7 @@ from featstore.store.compatibility import choose_sets
 from featstore.store.documents import checksum, digest
 from featstore.store.models import REFERENCE, ROSTER
 from featstore.store.set_names import SetChoice
+from featstore.tables.label_tables import TableFiles
 from featstore.units import ScaleChoice
 from featstore.validated import checked
 from featstore_heads import model, novelty, tables
@@ -72,10 +73,11 @@ class TrainResult:
 def train(
     stores: Stores,
     *,
-    labels: PathLike,
+    labels: TableFiles,
     target: str,
     out: PathLike,
-    slide_table: PathLike | None = None,
+    sheet: str | None = None,
+    slide_table: TableFiles | None = None,
     slide_column: str | None = None,
     patient_column: str | None = None,
     site_column: str | None = None,
@@ -116,7 +118,7 @@ def train(
         independent=independent,
     )
     columns = (slide_column, patient_column, site_column)
-    source = label_source(labels, target, slide_table, columns, positive, ignore_label)
+    source = label_source(labels, target, slide_table, columns, positive, ignore_label, sheet)
     budget, draft, opened = memory_budget(memory), Draft(Path(out), target), open_stores(stores)
     study = assemble(
         opened,

@@ -70,9 +70,10 @@ class CohortPlan(Slides):
     annotations: File | None = None
     overlap: float = 0.0
     regions_only: bool = False
-    labels: File
+    labels: Files = Field(min_length=1)
     target: str
-    slide_table: File | None = None
+    sheet: Value | None = None
+    slide_table: Files = Field(default_factory=list)
     slide_column: str | None = None
     patient_column: str | None = None
     site_column: str | None = None
@@ -92,7 +93,13 @@ class CohortPlan(Slides):
     def label_source(self) -> LabelSource:
         columns = self.slide_column, self.patient_column, self.site_column
         return label_source(
-            self.labels, self.target, self.slide_table, columns, self.positive, self.ignore_label
+            self.labels,
+            self.target,
+            self.slide_table,
+            columns,
+            self.positive,
+            self.ignore_label,
+            self.sheet,
         )
 
 
