@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import xxhash
-from filelock import FileLock
 
 from featstore.encoders.device import Device
 from featstore.encoders.threads import one_thread_per_call, thread_pool
@@ -109,8 +108,7 @@ class PatchCache:
         readers: Executor,
     ) -> dict[str, CacheEntry]:
         """Per scale, the patches around the centres that `pick` gives; cut unless they are here."""
-        self._files.root.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._files.root / f"{source.fingerprint}.lock"):
+        with self._files.lock(f"{source.fingerprint}.lock", wait=True, until=source.fingerprint):
             if absent := [scale for scale in scales if not self.find(source, scale, rule)]:
                 with source.open() as slide:
                     found = survey(slide, PATCH_PX, self._stain)

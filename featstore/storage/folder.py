@@ -12,6 +12,8 @@ from filelock import FileLock, Timeout
 
 from featstore.errors import DamagedStoreError, StoreError
 
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+"""How a file system says that it has no `flock`."""
 _PLAIN_FILE = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)  # a pipe would block
 
 
@@ -106,8 +108,25 @@ class Folder:
         with ExitStack() as held:
             with self._writing():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                won = _take_lock(path, wait, held)
+                try:
+                    won = _take_lock(path, wait, held)
+                except OSError as error:
+                    if error.errno not in NO_LOCKS:
+                        raise
+                    raise StoreError(
+                        f"The file system of {self.name} has no file locks, which keep jobs from "
+                        "overwriting each other. Write to another disk, or have this one mounted "
+                        "with locks (on Lustre, the option `flock`)."
+                    ) from error
+            if won:
+                self._forget_absences(until)
             yield won
+
+    def _forget_absences(self, key: str) -> None:
+        """NFS remembers "no such file" for up to a minute, or until the folder is opened again."""
+        for folder in reversed(Path(key).parents):
+            with suppress(OSError), os.scandir(self.root / folder) as listing:
+                next(listing, None)
 
     def _path(self, key: str) -> Path:
         self._require_inside(key.rpartition("/")[0])
@@ -165,8 +184,10 @@ def _take_lock(path: Path, wait: bool, held: ExitStack) -> bool:
     while True:
         with ExitStack() as attempt:
             opened = attempt.enter_context(path.open("ab"))
+            # The fallback takes a file for a lock, and would wait for ever on the one just opened.
+            lock = FileLock(path, thread_local=False, fallback_to_soft=False)
             try:
-                attempt.enter_context(FileLock(path, thread_local=False).acquire(blocking=wait))
+                attempt.enter_context(lock.acquire(blocking=wait))
             except Timeout:
                 return False
             with suppress(FileNotFoundError):

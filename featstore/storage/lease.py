@@ -12,6 +12,8 @@ from typing import Any
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
+from featstore.storage.retries import retried
+
 Sightings = dict[str, tuple[str | None, float]]
 """For each lock that another job holds: its ETag, and when that was first seen."""
 
@@ -20,15 +22,14 @@ class Lease:
     def __init__(self, s3: S3Store, key: str, seconds: float) -> None:
         self._s3, self._key, self._seconds = s3, key, seconds
         self._tag: str | None = None
+        self._seen: str | None = None  # the ETag that stood in the way of the last put
         self._renewed = 0.0
         self._renewing = threading.Lock()
         self._released = threading.Event()
 
     def take(self, sightings: Sightings) -> bool:
         if not self._put("create"):
-            try:
-                tag = self._s3.head(self._key)["e_tag"]
-            except FileNotFoundError:
+            if (tag := self._seen) is None:
                 return False
             if self._key not in sightings or sightings[self._key][0] != tag:
                 sightings[self._key] = tag, time.monotonic()
@@ -45,9 +46,14 @@ class Lease:
 
     def release(self) -> None:
         self._released.set()
-        if self._is_fresh():  # otherwise it may be another job's by now, and is left to expire
+        if self._is_fresh():
             with self._renewing, suppress(BaseError, OSError):
-                self._s3.delete(self._key)
+                retried(self._delete, self._seconds / 6)
+
+    def _delete(self) -> None:
+        # A lock that may be another job's by now is left to expire.
+        if self._s3.head(self._key)["e_tag"] == self._tag and self._is_fresh():
+            self._s3.delete(self._key)
 
     def _is_fresh(self) -> bool:
         return self._tag is not None and time.time() - self._renewed < self._seconds / 2
@@ -64,9 +70,19 @@ class Lease:
 
     def _put(self, mode: Any) -> bool:
         sent = time.time()  # unlike the monotonic clock, this runs on while a laptop sleeps
-        try:
-            self._tag = self._s3.put(self._key, uuid.uuid4().hex.encode(), mode=mode)["e_tag"]
-        except (AlreadyExistsError, PreconditionError, FileNotFoundError):
-            self._tag = None
+        token = uuid.uuid4().hex.encode()
+        self._tag = retried(lambda: self._try_put(token, mode), self._seconds / 2)
         self._renewed = sent
         return self._tag is not None
+
+    def _try_put(self, token: bytes, mode: Any) -> str | None:
+        """The lock's ETag, if it now holds `token`."""
+        with suppress(AlreadyExistsError, PreconditionError, FileNotFoundError):
+            return self._s3.put(self._key, token, mode=mode)["e_tag"]
+        self._seen = None
+        with suppress(FileNotFoundError):
+            found = self._s3.get(self._key)
+            self._seen = found.meta["e_tag"]
+            if bytes(found.bytes()) == token:  # an earlier try arrived, and its answer was lost
+                return self._seen
+        return None

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock, Timeout
+from filelock import FileLock, SoftFileLock, Timeout
 
 from featstore.errors import FeatstoreError
 from featstore.storage.files import MANIFEST, METADATA
-from featstore.storage.folder import sync_folder, write_synced
+from featstore.storage.folder import NO_LOCKS, sync_folder, write_synced
 
 _START_BYTES = 2**16  # how much of a file is read to recognise it
 
@@ -214,6 +214,15 @@ def sole_writer(
 ) -> AbstractContextManager[object]:
     """Takes the lock that guards the folder `out`, or refuses. Leaving the context frees it."""
     lock.parent.mkdir(parents=True, exist_ok=True)
+    advice = "Wait for it, or give another --out."
     with suppress(Timeout):
-        return FileLock(lock).acquire(blocking=False)
-    raise refusal(f"Another run is writing {out}. Wait for it, or give another --out.")
+        try:
+            return FileLock(lock, fallback_to_soft=False).acquire(blocking=False)
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+        # Without locks a marker file has to do, and a killed run may leave it behind.
+        marker = lock.with_name(f"{lock.name}.held")
+        advice += f" If that run was killed, delete {marker}."
+        return SoftFileLock(marker).acquire(blocking=False)
+    raise refusal(f"Another run is writing {out}. {advice}")
