@@ -19,7 +19,6 @@ from featstore.exchange.feature_files import (
     read_statement,
 )
 from featstore.exchange.selection import PathLike
-from featstore.storage.outputs import check_parent
 from featstore.store import FeatureSpace, Store, vectors
 from featstore.store.creation import ensure_store, foreign_space
 from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
@@ -109,7 +108,6 @@ def import_features(
         raise SettingsError(f"The format must be one of {', '.join(DATASETS)}, not {format!r}.")
     power = None if scale is None else float(scale_name(scale).removesuffix("x"))
     given = {"encoder": encoder, "patch_size": patch_size, "scale": power, "coords": coords}
-    check_parent(Path(store).expanduser(), "--store")
     result, sources, files = Imported(), [], {}
     for slide, path in _find_files(Path(folder).expanduser(), format).items():
         try:

@@ -9,6 +9,8 @@ from pydantic import ValidationError
 from featstore.errors import SettingsError, StoreError
 from featstore.storage.archive import Archive
 from featstore.storage.files import METADATA, Files
+from featstore.storage.folder import Folder
+from featstore.storage.outputs import check_parent
 from featstore.storage.places import Location, files_at
 from featstore.store import arrays, documents
 from featstore.store.layout import GROUPS
@@ -154,6 +156,8 @@ def _writable(location: Location) -> Files:
 
 
 def _initialise(files: Files, header: Header, probe: Mapping[str, np.ndarray]) -> None:
+    if isinstance(files, Folder):
+        check_parent(files.root, "folder")
     top = files.children()
     foreign = [name for name in top if name not in GROUPS]
     # A job that is making the store has made `claims` first, and has no slides yet.

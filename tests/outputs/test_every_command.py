@@ -30,6 +30,8 @@ OUTPUTS = {
     ("preview", "out"): ("preview slides --out {}", ["x/index.html", "x/pictures/a-grid.jpg"]),
     ("extract", "store"): ("extract slides --store {} --stain none", ["x/zarr.json"]),
     ("annotate", "store"): ("annotate {} slides", ["x/zarr.json"]),
+    ("remove", "store"): ("remove {} --slides a", ["x/zarr.json", "x/slides/a/zarr.json"]),
+    ("rename", "store"): ("rename {} a b", ["x/zarr.json", "x/slides/a/zarr.json"]),
     ("train", "out"): (
         "train s.zarr --labels s.csv --target label --head linear --out {}",
         ["x/model.json", "x/predictions.csv", "x/report.html"],
@@ -55,6 +57,7 @@ OUTPUTS = {
     ),
     ("import", "store"): ("import features --format stamp --store {}", ["x/zarr.json"]),
 }
+EDITS = ("annotate", "remove", "rename")  # these make no store, and change the one that is named
 INPUTS = {
     "preview": "slides manifest annotations stain_target",
     "extract": "slides manifest annotations stain_target like encoder",
@@ -134,10 +137,8 @@ def test_a_users_file_survives(lab, output, path):
 
 
 @pytest.mark.parametrize("name", ["s.zarr/x", "s.zarr/slides/x", "other/heads/x", "link/x"])
-@pytest.mark.parametrize("output", sorted(OUTPUTS.keys() - {("annotate", "store")}), ids="-".join)
+@pytest.mark.parametrize("output", [o for o in sorted(OUTPUTS) if o[0] not in EDITS], ids="-".join)
 def test_nothing_is_written_into_a_store_or_a_model(lab, output, name):
-    if output[0] in ("extract", "merge"):
-        pytest.xfail("these can still make a new store inside another, or inside a model")
     Path("link").symlink_to("s.zarr/slides")
     assert "would change the" in refused(output, name)
 

@@ -1,7 +1,7 @@
 """External validation: a model's statistics on labelled slides whose patients it never saw."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from featstore.text import some
 from featstore_heads.data.study import Subject
@@ -42,6 +42,13 @@ def overlap_cautions(overlaps: Mapping[str, Overlap]) -> list[str]:
         "If you know that they are other people, give --independent."
         for reason, names in unchecked.items()
     ]
+
+
+def too_few_strangers(labelled: Sequence[Overlap]) -> str:
+    need = "It needs slides of two classes that training never saw."
+    if not (seen := sum(bool(found.seen) for found in labelled)):
+        return need
+    return f"Training had {seen:,} of the {len(labelled):,} slides, or their patients. {need}"
 
 
 def validate(

@@ -24,7 +24,12 @@ from featstore_heads.labels import Cohort, match_labels, match_patients
 from featstore_heads.model import Manifest, Model
 from featstore_heads.progress import Clock
 from featstore_heads.scoring.ensemble import Ensemble, Scored
-from featstore_heads.scoring.external import not_external, overlap_cautions, validate
+from featstore_heads.scoring.external import (
+    not_external,
+    overlap_cautions,
+    too_few_strangers,
+    validate,
+)
 from featstore_heads.scoring.files import ScoreFiles
 from featstore_heads.scoring.overlap import Overlap, find_overlap
 from featstore_heads.scoring.region_rule import choose_rule, refusal
@@ -207,9 +212,7 @@ def score(
         used = {name: scored.outcome.rows for name, scored in kept.items()}
         subjects = subjects_of(cohort, slides, used, origins, sites, identities)
         if len({subject.label for subject in subjects}) < 2:
-            withheld = (
-                " ".join(cautions) or "It needs slides of two classes that training never saw."
-            )
+            withheld = " ".join(cautions) or too_few_strangers([overlaps[name] for name in kept])
             log(f"No external validation. {withheld}")
         else:
             validation, page = validate(
