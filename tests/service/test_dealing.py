@@ -26,7 +26,7 @@ def test_no_slide_waits_at_a_busy_worker_among_twenty(monkeypatch):
         SimpleNamespace(id=str(n), size=n, path=Path(), series=(), annotation=None)
         for n in range(120)
     ]
-    tally = Tally(1)
+    tally = Tally()
     local = {
         "processes": False,
         "protocol": "tcp://",
@@ -37,7 +37,7 @@ def test_no_slide_waits_at_a_busy_worker_among_twenty(monkeypatch):
         dask.config.set({"distributed.worker.profile.enabled": False}),  # 20 would take minutes
         Client(n_workers=20, threads_per_worker=16, set_as_default=False, **local) as client,
     ):
-        cluster.Cluster(client, "job", 1, threading.Event()).run(slides, None, None, tally)
+        cluster.Cluster(client, "job", threading.Event()).run(slides, None, None, tally)
     turns = [tally.outcomes[slide.id].notes for slide in slides]
     assert len({worker for worker, *_ in turns[:20]}) == 20
     for worker, now, _ in turns:

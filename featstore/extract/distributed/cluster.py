@@ -43,7 +43,7 @@ class Cluster:
 
     def run(self, sources: Sequence[SlideSource], store: Store, rules: Rules, tally: Tally) -> None:
         """Returns when each slide is in the store or has failed, whichever job wrote it."""
-        # A worker's death is laid on both its slides, so each suspect gets a turn on its own.
+        # Dask blames both slides of a worker that died, so each is tried again alone.
         for suspect in self._hand_out(sources, rules, tally):
             if self._hand_out([suspect], rules, tally):
                 store.note_failure(suspect.id, _KILLER)
