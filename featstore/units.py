@@ -14,6 +14,11 @@ PatchPixels = NewType("PatchPixels", int)
 """A length in a patch, at the patch's own scale."""
 MicronsPerPixel = NewType("MicronsPerPixel", float)
 
+PATCH_PX = PatchPixels(224)
+"""The side of a patch, unless its encoder needs another."""
+CELL_UM = Microns(224)
+"""The side of a location at 10× and coarser, and the stride of their grid without overlap."""
+
 SCALE_PATTERN = r"[0-9]+(?:\.[0-9]+)?x"
 ScaleName = Annotated[str, Field(pattern=f"^{SCALE_PATTERN}$")]
 ScaleChoice = str | float | Iterable[str | float]

@@ -11,9 +11,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn import functional
 
 from featstore.encoders import device as devices
-from featstore.encoders import resnet
 from featstore.encoders.embedder import Embedder
-from featstore.encoders.weights import DEFAULT_ENCODER, load_encoders
+from featstore.encoders.resnet50 import network as resnet
+from featstore.encoders.resnet50.weights import DEFAULT_ENCODER, load_resnets
 from featstore.pixels import patches
 from featstore.pixels.settings import choose_stain
 from featstore.pixels.survey import survey
@@ -83,7 +83,7 @@ def test_fused_kernels_are_kept_unless_they_fail_or_lose(fake, monkeypatch, trou
     fused = Mock(wraps=torch.cudnn_convolution_relu, side_effect=failure)
     monkeypatch.setattr(torch, "cudnn_convolution_relu", fused)
     first_block = [next(resnet.bottlenecks())]
-    encoders, rows = load_encoders(DEFAULT_ENCODER, ["10x"]), []
+    encoders, rows = load_resnets(DEFAULT_ENCODER, ["10x"]), []
     monkeypatch.setattr(resnet, "bottlenecks", lambda: first_block)
     with fake, Embedder(encoders, GPU) as embedder:
         pixels = torch.empty(5, 3, 224, 224, device=GPU.torch)

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, dtype
 
-from featstore.encoders.resnet import CPU_BATCH
 from featstore.encoders.threads import allowed_cpus, usable_cores
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.runtime import has_bfloat16
+
+CPU_BATCH = 4
+"""One small batch per core stays in that core's cache, and no core waits for another."""
 
 _MAX_READERS = 16  # more only wait for Python's lock; worker processes are the way on
 

@@ -253,12 +253,10 @@ def _encoders(
     """Weights files without their lists of slides and patients. Packed ones are passed on."""
     if encoder is None:
         return {n: owner.read(n) for n in map(encoder_file, sets) if n in owner.attachments}
-    from featstore.encoders.weights import encoder_bytes  # torch is slow to load
-    from featstore.extract.like import encoders_like
+    from featstore.extract.like import encoders_like  # torch is slow to load
 
     return {
-        encoder_file(name): encoder_bytes(e.tensors, e.pretraining and e.pretraining.anonymous())
-        for name, e in encoders_like(owner, sets, encoder).items()
+        encoder_file(name): e.to_bytes() for name, e in encoders_like(owner, sets, encoder).items()
     }
 
 

@@ -14,13 +14,14 @@ import torch
 
 from featstore.encoders.device import Device, pick_device
 from featstore.encoders.embedder import Embedder
+from featstore.encoders.loading import EncoderChoice
+from featstore.encoders.resnet50.weights import DEFAULT_ENCODER
 from featstore.encoders.threads import thread_pool, tuned_process
-from featstore.encoders.weights import DEFAULT_ENCODER, EncoderChoice
 from featstore.errors import FeatstoreError
 from featstore.extract.job import extract
 from featstore.extract.pipeline import Pipeline, choose_pipeline
 from featstore.extract.probe import pattern
-from featstore.pixels.grid import PATCH_PX, spread_order
+from featstore.pixels.grid import spread_order
 from featstore.pixels.inputs import SlidePaths, gather
 from featstore.pixels.patches import PatchCutter, joined
 from featstore.pixels.survey import survey
@@ -28,6 +29,7 @@ from featstore.slides.discovery import SlideSource
 from featstore.slides.slide import open_slide
 from featstore.store import StoredSlide, open_store
 from featstore.store.space import EQUAL_COSINE, lowest_cosine
+from featstore.units import CELL_UM
 
 _COMPARED_ROWS = 12
 _ENCODER_SECONDS = 3
@@ -100,7 +102,7 @@ def feeding_rate(
         cutter = PatchCutter(pipeline.scales, pipeline.stain, device, readers)
         for source in sources:
             with open_slide(source.path, fallback_mpp=mpp) as slide:
-                found = survey(slide, PATCH_PX, pipeline.stain)
+                found = survey(slide, CELL_UM, pipeline.stain)
                 patches += sum(len(step.rows) for step in cutter.cut(found, found.centers))
     if device.is_gpu:
         torch.cuda.synchronize(device.torch)
@@ -120,7 +122,7 @@ def _compare(
         Embedder(pipeline.encoders, cpu, "float32") as embedder,
     ):
         cutter = PatchCutter(pipeline.scales, pipeline.stain, cpu, readers)
-        steps = list(cutter.cut(survey(slide, PATCH_PX, pipeline.stain), centers[chosen]))
+        steps = list(cutter.cut(survey(slide, CELL_UM, pipeline.stain), centers[chosen]))
         rows = chosen[np.concatenate([step.rows for step in steps])]
         pixels = joined(steps)
         exact = embedder.exactly(pixels)

@@ -11,12 +11,12 @@ import torch
 
 from featstore.encoders.device import is_out_of_memory
 from featstore.encoders.embedder import Embedder
-from featstore.encoders.resnet import WIDTH
 from featstore.errors import FeatstoreError, SlideError
 from featstore.extract.pipeline import by_set
 from featstore.pixels.grid import spread_order
 from featstore.pixels.patches import PatchCutter, joined
 from featstore.pixels.survey import Survey
+from featstore.store import FeatureSpace
 from featstore.store.set_names import scale_of
 
 
@@ -38,10 +38,12 @@ def _device_error(error: RuntimeError) -> DeviceError:
 class Rows:
     """A slide's embeddings, which fill in as batches finish."""
 
-    def __init__(self, locations: int, sets: list[str]) -> None:
+    def __init__(self, locations: int, widths: dict[str, int]) -> None:
         self.kept = np.zeros(locations, bool)
         self.arithmetic: dict[str, str] = {}
-        self.features = {name: np.zeros((locations, WIDTH), np.float16) for name in sets}
+        self.features = {
+            name: np.zeros((locations, dim), np.float16) for name, dim in widths.items()
+        }
         self.batches: deque[Future[None]] = deque()
 
     def result(self) -> dict[str, np.ndarray]:
@@ -58,11 +60,11 @@ class Rows:
 
 class Feeder:
     def __init__(
-        self, sets: list[str], cutter: PatchCutter, embedder: Embedder, stop: threading.Event
+        self, space: FeatureSpace, cutter: PatchCutter, embedder: Embedder, stop: threading.Event
     ) -> None:
         self._stop = stop
         self._checking = threading.Lock()
-        self._sets = sets
+        self._space = space
         self._cutter = cutter
         self._embedder = embedder
         # Enough waiting batches that no stream runs dry while the next patches are cut.
@@ -82,7 +84,7 @@ class Feeder:
                     raise _device_error(error) from error
 
     def _encode(self, survey: Survey, sets: list[str], advance: Callable[[int], None]) -> Rows:
-        result = Rows(len(survey.centers), sets)
+        result = Rows(len(survey.centers), {name: self._space.sets[name].dim for name in sets})
         result.arithmetic = {name: self._embedder.arithmetic(name) for name in sets}
         rows = np.empty(0, np.int64)
         waiting: dict[str, list[torch.Tensor]] = {scale_of(name): [] for name in sets}
@@ -113,7 +115,7 @@ class Feeder:
         if wanted := self._embedder.unchecked():
             sample = survey.centers[spread_order(survey.centers)[:wanted]]
             if patches := joined(self._cutter.cut(survey, sample, rough=True)):
-                self._embedder.check(by_set(patches, self._sets))
+                self._embedder.check(by_set(patches, self._space.sets))
 
     def _queue(
         self,

@@ -48,7 +48,7 @@ class Extractor:
         self._readers = thread_pool(device.readers, "read")
         self._ahead = max(1, device.readers // 4)
         cutter = PatchCutter(pipeline.scales, pipeline.stain, device, self._readers, self.clock)
-        self._feeder = Feeder(pipeline.sets, cutter, self.embedder, self._stop)
+        self._feeder = Feeder(pipeline.space, cutter, self.embedder, self._stop)
         self._held = ExitStack()
 
     def __enter__(self) -> Self:

@@ -19,7 +19,7 @@ from featstore.extract.quantise import int8_device, quantised
 from featstore.extract.rules import Rules
 from featstore.extract.watch import Arrivals, Watch
 from featstore.pixels import settings
-from featstore.pixels.grid import PATCH_PX, stride_um
+from featstore.pixels.grid import stride_um
 from featstore.pixels.inputs import SlidePaths, gather
 from featstore.pixels.settings import PathLike
 from featstore.slides.discovery import SlideSource
@@ -30,7 +30,7 @@ from featstore.store.health import missing_sets
 from featstore.store.models import open_store_or_model
 from featstore.store.set_names import SetChoice
 from featstore.text import Names
-from featstore.units import Microns, ScaleChoice
+from featstore.units import CELL_UM, ScaleChoice
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -124,7 +124,7 @@ def extract(
         raise SettingsError("--regions-only needs outlines: give --annotations or a --manifest.")
     if not settle >= 0:
         raise SettingsError(f"--settle is a number of seconds, not {settle:g}.")
-    asked = None if overlap is None else Microns(stride_um(settings.check_overlap(overlap)))
+    asked = None if overlap is None else stride_um(settings.check_overlap(overlap))
     owner, opened = None if like is None else open_store_or_model(like), find_store(store)
     look = partial(
         gather, slides, manifest=manifest, annotations=annotations, mpp=mpp, watching=watch
@@ -164,7 +164,7 @@ def extract(
             stride = stride_like(opened, opened.space.sets.keys() - opened.header.added)
         rules = Rules(
             tuple(pipeline.sets),
-            stride or Microns(PATCH_PX),
+            stride or CELL_UM,
             regions_only,
             mpp,
             keep_grid,

@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from featstore.encoders.device import pick_device
-from featstore.encoders.weights import Encoder, EncoderChoice, is_hub_name, load_encoders
+from featstore.encoders.encoder import Encoder
+from featstore.encoders.hub import is_hub_name
+from featstore.encoders.loading import EncoderChoice, load_encoders
 from featstore.errors import FeatstoreError, FeatureSpaceError
 from featstore.extract.extractor import Extractor
 from featstore.extract.pipeline import EncoderChoices, Pipeline, encoder_choices

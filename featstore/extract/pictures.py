@@ -7,12 +7,13 @@ import shapely
 import torch
 from PIL import Image, ImageDraw
 
-from featstore.pixels.grid import PATCH_PX, footprint, spread_order
+from featstore.pixels.grid import footprint, spread_order
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.survey import Survey
 from featstore.pixels.tissue import MASK_MPP
 from featstore.stain.apply import Repainter
 from featstore.store import Outline
+from featstore.units import CELL_UM
 
 _SIDE = 1024
 _STAIN_PATCHES = 4
@@ -40,8 +41,8 @@ def map_pictures(found: Survey, outlines: Sequence[Outline], stride: int) -> dic
     pictures = {"tissue": Image.composite(slide, shaded, tissue), "grid": slide}
     draw = ImageDraw.Draw(slide)
     # Squares where there is room for them, and otherwise dots.
-    roomy = stride * zoom >= 8 and stride == PATCH_PX
-    reach = PATCH_PX * zoom / 2 if roomy else max(0.5, stride * zoom / 12)
+    roomy = stride * zoom >= 8 and stride == CELL_UM
+    reach = CELL_UM * zoom / 2 if roomy else max(0.5, stride * zoom / 12)
     for x, y in (found.centers * zoom).tolist():
         square = x - reach, y - reach, x + reach, y + reach
         draw.rectangle(square, None if roomy else "#005a32", "#005a32", 2 if reach > 20 else 1)
@@ -58,7 +59,7 @@ def stain_pictures(found: Survey, stain: StainChoice) -> dict[str, Image.Image]:
     if not (found.stain and stain.target):
         return {}
     centers = found.centers[spread_order(found.centers)[:_STAIN_PATCHES]]
-    before = np.hstack([found.canvas.read(footprint(c[None], PATCH_PX)).rgb for c in centers])
+    before = np.hstack([found.canvas.read(footprint(c[None], CELL_UM)).rgb for c in centers])
     repaint = Repainter(found.stain, stain.target, torch.device("cpu"))
     after = repaint(torch.from_numpy(before).permute(2, 0, 1)).permute(1, 2, 0).numpy()
     return {"before": Image.fromarray(before), "after": Image.fromarray(after)}

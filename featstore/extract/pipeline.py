@@ -5,25 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from featstore.encoders.resnet import INPUT_MEAN, INPUT_STD, WIDTH
-from featstore.encoders.weights import (
-    DEFAULT_ENCODER,
-    Encoder,
-    EncoderChoice,
-    load_encoders,
-    short_name,
-)
+from featstore.encoders.encoder import Encoder
+from featstore.encoders.loading import EncoderChoice, load_encoders, short_name
+from featstore.encoders.resnet50.weights import DEFAULT_ENCODER
 from featstore.errors import FeatureSpaceError, SettingsError
 from featstore.pixels import settings
 from featstore.pixels.canvas import PIXEL_RULE
-from featstore.pixels.grid import PATCH_PX
 from featstore.pixels.settings import PathLike, StainChoice
 from featstore.store import FeatureSpace
 from featstore.store.records import Pretraining
 from featstore.store.set_names import prefix_of, scale_of, set_name
 from featstore.store.space import Recipe
 from featstore.text import Names, listed
-from featstore.units import PatchPixels, ScaleChoice, ordered_scales, scale_mpp
+from featstore.units import ScaleChoice, ordered_scales, scale_mpp
 
 EncoderChoices = EncoderChoice | Sequence[EncoderChoice]
 Value = TypeVar("Value")
@@ -54,20 +48,13 @@ class Pipeline:
         return FeatureSpace(sets={name: self.recipe(name, e) for name, e in self.encoders.items()})
 
     def recipe(self, name: str, encoder: Encoder) -> Recipe:
-        return Recipe(
-            mpp=scale_mpp(scale_of(name)),
-            patch_px=PatchPixels(PATCH_PX),
-            dim=WIDTH,
-            encoder=encoder.name,
-            weights=encoder.digest,
-            int8_ranges=encoder.int8_ranges,
-            pixel_rule=PIXEL_RULE,
-            input_mean=INPUT_MEAN,
-            input_std=INPUT_STD,
-            stain=self.stain.method,
-            stain_target=self.stain.target,
-            numbers="int8" if self.precision == "int8" else "float",
-        )
+        pixels = {
+            "pixel_rule": PIXEL_RULE,
+            "stain": self.stain.method,
+            "stain_target": self.stain.target,
+            "numbers": "int8" if self.precision == "int8" else "float",
+        }
+        return encoder.recipe(scale_mpp(scale_of(name))).model_copy(update=pixels)
 
     def with_ranges(self, ranges: Mapping[str, dict[str, float] | None]) -> "Pipeline":
         encoders = {name: replace(e, int8_ranges=ranges[name]) for name, e in self.encoders.items()}

@@ -10,7 +10,6 @@ import numpy as np
 
 from featstore.encoders.embedder import Embedder
 from featstore.extract.pipeline import by_set
-from featstore.pixels.grid import PATCH_PX
 from featstore.pixels.patches import PatchCutter, joined
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.survey import survey
@@ -18,7 +17,7 @@ from featstore.slides.reader import ArrayReader
 from featstore.slides.slide import Slide
 from featstore.store import Geometry
 from featstore.store.set_names import scale_of
-from featstore.units import ordered_scales
+from featstore.units import CELL_UM, ordered_scales
 
 PROBE_ADVICE = "Use the versions of featstore and torch that made it, or write to a new store."
 
@@ -35,7 +34,7 @@ def compute_probe(
     if stain.method == "staintools":  # it never gives the same pixels twice, so it proves nothing
         stain = replace(stain, method="vahadane")
     cutter = PatchCutter(ordered_scales(map(scale_of, sets)), stain, embedder.device, readers)
-    surveys = readers.map(lambda look: survey(_slide(*look), PATCH_PX, stain), _SLIDES)
+    surveys = readers.map(lambda look: survey(_slide(*look), CELL_UM, stain), _SLIDES)
     patches = joined(p for found in surveys for p in cutter.cut(found, _CENTER))
     return embedder.exactly(by_set(patches, sets))
 

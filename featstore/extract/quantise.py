@@ -8,16 +8,18 @@ import torch
 
 from featstore.encoders.device import pick_device
 from featstore.encoders.embedder import Embedder
-from featstore.encoders.int8 import calibrate, has_int8
+from featstore.encoders.resnet50.encoder import ResNet50
+from featstore.encoders.resnet50.int8 import calibrate, has_int8
 from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatstoreError, SettingsError, SlideError
 from featstore.extract.pipeline import Pipeline, by_set
-from featstore.pixels.grid import PATCH_PX, spread_order
+from featstore.pixels.grid import spread_order
 from featstore.pixels.inputs import Inputs
 from featstore.pixels.patches import PatchCutter, Patches, joined
 from featstore.pixels.survey import survey
 from featstore.slides.slide import open_slide
 from featstore.store import FeatureSpace
+from featstore.units import CELL_UM
 
 _LOCATIONS, _PER_SLIDE = 48, 12
 
@@ -32,7 +34,9 @@ def quantised(pipeline: Pipeline, known: FeatureSpace | None, inputs: Inputs) ->
     """The recipe with ranges: those `known`, or built in, or else measured on the first slides."""
     if not has_int8():
         raise FeatstoreError("--precision int8 needs a CPU with AVX-512 VNNI. Leave it out here.")
-    built_in = json.loads(files("featstore.encoders").joinpath("int8_ranges.json").read_bytes())
+    built_in = json.loads(
+        files("featstore.encoders.resnet50").joinpath("int8_ranges.json").read_bytes()
+    )
     ranges = {name: built_in.get(encoder.digest) for name, encoder in pipeline.encoders.items()}
     for name, stored in known.sets.items() if known else ():
         if name in ranges and stored.int8_ranges:
@@ -41,6 +45,7 @@ def quantised(pipeline: Pipeline, known: FeatureSpace | None, inputs: Inputs) ->
         return pipeline.with_ranges(ranges)
     patches = _sample(pipeline, inputs)
     for name, encoder in pipeline.encoders.items():
+        assert isinstance(encoder, ResNet50)
         ranges[name] = ranges[name] or calibrate(encoder.tensors, patches[name])
     pipeline = pipeline.with_ranges(ranges)
     with Embedder(pipeline.encoders, pick_device("cpu")) as embedder:
@@ -56,7 +61,7 @@ def _sample(pipeline: Pipeline, inputs: Inputs) -> Mapping[str, torch.Tensor]:
         for source in sorted(inputs.sources, key=lambda source: source.id):
             try:
                 with open_slide(source.path, mpp=source.mpp, fallback_mpp=inputs.mpp) as slide:
-                    found = survey(slide, PATCH_PX, pipeline.stain)
+                    found = survey(slide, CELL_UM, pipeline.stain)
                     centers = found.centers[spread_order(found.centers)[:_PER_SLIDE]]
                     cut += cutter.cut(found, centers)
             except (SlideError, OSError):

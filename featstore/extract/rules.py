@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from featstore.errors import DamagedStoreError, SlideError
-from featstore.pixels.grid import PATCH_PX
 from featstore.pixels.tissue import TISSUE_RULE
 from featstore.slides.discovery import SlideSource
 from featstore.store import SlideRecord, StoredSlide
 from featstore.store.records import CENTERS, Sampling
-from featstore.units import Microns
+from featstore.units import CELL_UM, Microns
 
 ELSEWHERE = "Give this slide another id, or write to a new store."
 REPAIRED = "It was damaged in the store, and is repaired."
@@ -61,7 +60,7 @@ class Rules:
             return None
         if had.stride_um != self.stride_um:
             return (
-                f"a stride of {had.stride_um} µm (--overlap {1 - had.stride_um / PATCH_PX:.2g}), "
+                f"a stride of {had.stride_um} µm (--overlap {1 - had.stride_um / CELL_UM:.2g}), "
                 f"and this run has {self.stride_um} µm"
             )
         if had.tissue_rule != TISSUE_RULE:

@@ -7,25 +7,25 @@ import numpy as np
 
 from featstore.pixels.tissue import MASK_MPP
 from featstore.slides.reader import Box
+from featstore.units import CELL_UM, Microns
 
-PATCH_PX = 224
 MIN_TISSUE = 0.3
 """The share of a location's 10× patch that must be tissue."""
 
 
-def stride_um(overlap: float) -> int:
+def stride_um(overlap: float) -> Microns:
     """A multiple of 4 µm, so that every centre falls on a pixel's corner at all three scales."""
-    return 4 * round(PATCH_PX * (1 - overlap) / 4)
+    return Microns(4 * round(CELL_UM * (1 - overlap) / 4))
 
 
 def locations(mask: np.ndarray, size_um: tuple[float, float], stride: int) -> np.ndarray:
     """(N, 2) centres on tissue, row by row. The grid's first patch starts at the slide's corner."""
-    xs, ys = (np.arange(PATCH_PX // 2, side, stride).astype(np.int64) for side in size_um)
-    side = PATCH_PX // MASK_MPP
-    starts = (xs - PATCH_PX // 2 + MASK_MPP // 2) // MASK_MPP
+    xs, ys = (np.arange(CELL_UM // 2, side, stride).astype(np.int64) for side in size_um)
+    side = CELL_UM // MASK_MPP
+    starts = (xs - CELL_UM // 2 + MASK_MPP // 2) // MASK_MPP
     found = [np.empty((0, 2), np.int64)]
     for y in ys:
-        top = (y - PATCH_PX // 2 + MASK_MPP // 2) // MASK_MPP
+        top = (y - CELL_UM // 2 + MASK_MPP // 2) // MASK_MPP
         running = np.concatenate([[0], mask[top : top + side].sum(axis=0).cumsum()])
         tissue = running.take(starts + side, mode="clip") - running.take(starts, mode="clip")
         kept = xs[tissue >= MIN_TISSUE * side**2]
@@ -35,7 +35,7 @@ def locations(mask: np.ndarray, size_um: tuple[float, float], stride: int) -> np
 
 def centers_within(box: Box, stride: int) -> Iterator[tuple[int, ...]]:
     """The grid's points inside a box, tissue or not."""
-    x, y = (side + (PATCH_PX // 2 - side) % stride for side in box[:2])
+    x, y = (side + (CELL_UM // 2 - side) % stride for side in box[:2])
     return itertools.product(range(x, box.right, stride), range(y, box.bottom, stride))
 
 

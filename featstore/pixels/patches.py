@@ -11,14 +11,14 @@ from torch import Tensor
 
 from featstore.encoders.device import Device
 from featstore.pixels.device_resample import read_on_device, resamples_well
-from featstore.pixels.grid import PATCH_PX, footprint, touching
+from featstore.pixels.grid import footprint, touching
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.stopwatch import Stopwatch
 from featstore.pixels.survey import Survey
 from featstore.slides.reader import WHITE, Box
 from featstore.stain.apply import Repainter
 from featstore.stain.reference import StainToolsNormaliser
-from featstore.units import scale_mpp
+from featstore.units import PATCH_PX, scale_mpp
 
 _TILE = 896  # µm
 _BAND = 16  # tiles: a slide is swept in bands this wide, so the tiles held do not grow with it

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from featstore.encoders.resnet import INPUT_MEAN, INPUT_STD
-from featstore.pixels.grid import PATCH_PX
+from featstore.encoders.resnet50.network import INPUT_MEAN, INPUT_STD
+from featstore.units import PATCH_PX
 
 CACHED_PX = 320
 """A patch with its margin, in which a 224 px crop can turn by any angle."""

@@ -15,7 +15,6 @@ from featstore.encoders.device import Device
 from featstore.encoders.threads import one_thread_per_call, thread_pool
 from featstore.errors import DamagedStoreError, FeatstoreError
 from featstore.pixels.canvas import PIXEL_RULE
-from featstore.pixels.grid import PATCH_PX
 from featstore.pixels.patches import PatchCutter
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.survey import Survey, survey
@@ -25,7 +24,7 @@ from featstore.pretrain.sampling import neighbors_of
 from featstore.pretrain.sources import Source
 from featstore.storage.folder import Folder
 from featstore.store import documents
-from featstore.units import scale_mpp
+from featstore.units import CELL_UM, PATCH_PX, scale_mpp
 from featstore.validated import Frozen
 
 _SHAPE = (3, CACHED_PX, CACHED_PX)
@@ -111,7 +110,7 @@ class PatchCache:
         with self._files.lock(f"{source.fingerprint}.lock", wait=True, until=source.fingerprint):
             if absent := [scale for scale in scales if not self.find(source, scale, rule)]:
                 with source.open() as slide:
-                    found = survey(slide, PATCH_PX, self._stain)
+                    found = survey(slide, CELL_UM, self._stain)
                     for scale in absent:
                         name = self._name(source, scale, rule)
                         self._cut(name, found, scale, pick(found, scale), readers)

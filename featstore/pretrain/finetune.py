@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from featstore.encoders.device import Device
-from featstore.encoders.resnet import WIDTH
+from featstore.encoders.resnet50.encoder import ResNet50
+from featstore.encoders.resnet50.network import WIDTH
 from featstore.encoders.threads import thread_pool
-from featstore.encoders.weights import Encoder
 from featstore.errors import FeatstoreError
-from featstore.pixels.grid import PATCH_PX, spread_order
+from featstore.pixels.grid import spread_order
 from featstore.pixels.patches import PatchCutter
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.survey import survey
@@ -36,6 +36,7 @@ from featstore.pretrain.hyperparameters import (
 from featstore.pretrain.network import Network, Optimiser, images_per_pass, repeatable
 from featstore.pretrain.sampling import epoch_batches
 from featstore.pretrain.sources import Source
+from featstore.units import CELL_UM, PATCH_PX
 
 Judge = Callable[[np.ndarray, np.ndarray], float]
 """Scores (N,) labels and (N, K) probabilities; higher is better."""
@@ -69,7 +70,7 @@ class Finetuner:
     """`start` is the backbone's first weights, and `cache` the folder for decoded patches."""
 
     recipe: FinetuneRecipe
-    start: Encoder
+    start: ResNet50
     classes: int
     stain: StainChoice
     device: Device
@@ -133,7 +134,7 @@ class Finetuner:
             slide.source.open() as opened,
         ):
             cutter = PatchCutter([scale], self.stain, self.device, readers)
-            surveyed = survey(opened, PATCH_PX, self.stain)
+            surveyed = survey(opened, CELL_UM, self.stain)
             with closing(cutter.cut(surveyed, slide.centers)) as steps:
                 for step in steps:
                     found[step.rows] = self._probabilities(network, step.pixels[scale])

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from featstore.encoders.weights import DEFAULT_ENCODER
+from featstore.encoders.resnet50.weights import DEFAULT_ENCODER
 from featstore.errors import SettingsError
-from featstore.pixels.grid import PATCH_PX
+from featstore.units import PATCH_PX
 from featstore.validated import Frozen, checked
 
 Method = Literal["neighbor", "mocov2", "mocov1"]

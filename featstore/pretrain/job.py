@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from pathlib import Path
 
-from featstore.encoders.weights import EncoderName, load_encoders
+from featstore.encoders.resnet50.weights import EncoderName, load_resnets
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.pixels.inputs import SlidePaths, gather
 from featstore.pixels.settings import SCALES, PathLike, choose_scales, stain_for
@@ -79,7 +79,7 @@ def pretrain(
     if cache:
         check_folder(Path(cache).expanduser(), "--cache")
     inputs = gather(slides, manifest=manifest, mpp=mpp)
-    starts = {} if init == RANDOM else load_encoders(init, names)
+    starts = {} if init == RANDOM else load_resnets(init, names)
     earlier = [start.pretraining for start in starts.values() if start.pretraining]
     choice = stain_for(stain, stain_target, earlier)
     sources, errors = open_sources(inputs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from featstore.encoders.resnet import WIDTH
+from featstore.encoders.resnet50.network import WIDTH
 from featstore.pretrain.hyperparameters import WEIGHT_DECAY, Method, Schedule, norm_groups
 from featstore.pretrain.network import Network, Optimiser, images_per_pass
 from featstore.pretrain.processes import ProcessGroup

@@ -10,12 +10,12 @@ from torch.nn import functional
 from torchvision.models import resnet50
 
 from featstore.encoders.device import Device
-from featstore.encoders.resnet import WIDTH, tensor_shapes
-from featstore.pixels.grid import PATCH_PX
+from featstore.encoders.resnet50.network import WIDTH, tensor_shapes
 from featstore.pretrain.augment import network_input
 from featstore.pretrain.hyperparameters import SGD_MOMENTUM, Descent, Precision
 from featstore.resources import keep_freed_memory
 from featstore.runtime import Shared, overridden, torch_defaults, torch_threads, usable_cores
+from featstore.units import PATCH_PX
 
 _CPU_PASS = 16  # more 224 px images than this at once are no faster, and take more memory
 

@@ -15,7 +15,8 @@ import torch
 import xxhash
 from PIL import Image
 
-from featstore.encoders.weights import encoder_bytes, load_encoders
+from featstore.encoders.resnet50.encoder import encoder_bytes
+from featstore.encoders.resnet50.weights import load_resnets
 from featstore.errors import FeatstoreError
 from featstore.pretrain.moco import MEASURES, Moco
 from featstore.storage.outputs import OutputKind, check_folder, sole_writer, text_kind, write_whole
@@ -94,7 +95,7 @@ class Output:
             self._notes(scale)
         if not (path := self.encoder(scale)).exists():
             return None
-        record = load_encoders(path, [scale])[scale].pretraining
+        record = load_resnets(path, [scale])[scale].pretraining
         self._require_same(scale, path, record.settings if record else {})
         return record
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from featstore.encoders.resnet50.encoder import ResNet50
 from featstore.encoders.threads import thread_pool
-from featstore.encoders.weights import Encoder
 from featstore.errors import FeatstoreError, StoreError
 from featstore.patient_ids import patient_digest
 from featstore.pixels.settings import StainChoice
@@ -52,7 +52,7 @@ class PretrainResult:
 class Run:
     trainer: Trainer
     sources: Sequence[Source]
-    starts: dict[str, Encoder]
+    starts: dict[str, ResNet50]
     stain: StainChoice
     cache_root: Path
     result: PretrainResult

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from featstore.pixels.grid import PATCH_PX, spread_order
+from featstore.pixels.grid import spread_order
+from featstore.units import CELL_UM
 
 NONE = -1
 
@@ -17,7 +18,7 @@ def side_by_side(locations: np.ndarray, mpp: int, most: int) -> np.ndarray:
     """
     if not len(locations):
         return locations
-    cells = locations // PATCH_PX
+    cells = locations // CELL_UM
     phases = cells % mpp @ [1, mpp]
     kept = np.flatnonzero(phases == np.bincount(phases).argmax())
     blocks, members = np.unique(cells[kept] // (mpp * _BLOCK), axis=0, return_inverse=True)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from featstore.patient_ids import patient_key, tcga_barcode
-from featstore.pixels.grid import PATCH_PX
 from featstore.pixels.inputs import Inputs
 from featstore.pixels.settings import PathLike
 from featstore.pixels.survey import reason_for
@@ -14,7 +13,7 @@ from featstore.slides.slide import Slide, open_slide
 from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
 from featstore.tables.slide_ids import SlideNames
 from featstore.text import some
-from featstore.units import scale_mpp
+from featstore.units import PATCH_PX, scale_mpp
 
 
 @dataclass(frozen=True)

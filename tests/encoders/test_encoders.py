@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from featstore.encoders import resnet
 from featstore.encoders.device import pick_device
 from featstore.encoders.embedder import CHECKED_PATCHES, Embedder
-from featstore.encoders.weights import load_encoders
+from featstore.encoders.resnet50 import network as resnet
+from featstore.encoders.resnet50.weights import load_resnets
 from featstore.errors import FeatstoreError
 from tests import oracles, synthetic
 
@@ -18,7 +18,7 @@ PIXELS = torch.tensor(PATCHES).permute(0, 3, 1, 2).float()
 
 
 def load(name):
-    return load_encoders(name, ["10x"])["10x"]
+    return load_resnets(name, ["10x"])["10x"]
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -70,7 +70,7 @@ def test_a_checkpoint_with_python_objects_is_not_unpickled(tmp_path):
 def test_a_folder_must_have_each_scale(tmp_path):
     save_file(oracles.hub_tensors(), tmp_path / "10x.safetensors")
     with pytest.raises(FeatstoreError, match="no weights for 5x"):
-        load_encoders(tmp_path, ["5x", "10x"])
+        load_resnets(tmp_path, ["5x", "10x"])
 
 
 def test_arithmetic_is_chosen_per_scale_by_its_cosine():
@@ -78,7 +78,7 @@ def test_arithmetic_is_chosen_per_scale_by_its_cosine():
     device = replace(pick_device("cpu"), fast_types=(torch.bfloat16,))
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("this CPU has no bfloat16")
-    with Embedder(load_encoders(names, list(names)), device) as embedder:
+    with Embedder(load_resnets(names, list(names)), device) as embedder:
         embedder.check(dict.fromkeys(names, PIXELS))
     assert [embedder.arithmetic(scale) for scale in names] == ["float32", "bfloat16"]
     assert embedder.unchecked() == CHECKED_PATCHES - 3

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from featstore.encoders.device import pick_device
 from featstore.encoders.embedder import Embedder
-from featstore.encoders.resnet import FusedBackbone
-from featstore.encoders.weights import load_encoders
+from featstore.encoders.resnet50.network import FusedBackbone
+from featstore.encoders.resnet50.weights import load_resnets
 from featstore.errors import FeatstoreError
 from featstore.pixels import device_resample
 from featstore.pixels.canvas import Canvas
@@ -100,7 +100,7 @@ def test_a_gpu_without_fused_kernels_falls_back_to_plain_ones(monkeypatch):
 
     monkeypatch.setattr(torch, "cudnn_convolution_relu", refuse)
     rows = []
-    with Embedder(load_encoders("timm/resnet50.tv_in1k", ["10x"]), pick_device("cuda")) as embedder:
+    with Embedder(load_resnets("timm/resnet50.tv_in1k", ["10x"]), pick_device("cuda")) as embedder:
         embedder.check({"10x": PIXELS.cuda()})
         embedder.submit("10x", PIXELS.cuda(), rows.append).result()
     assert embedder.arithmetic("10x") == "float16"

@@ -8,8 +8,9 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import featstore
-from featstore.encoders import int8, resnet
-from featstore.encoders.weights import load_encoders
+from featstore.encoders.resnet50 import int8
+from featstore.encoders.resnet50 import network as resnet
+from featstore.encoders.resnet50.weights import load_resnets
 from featstore.errors import FeatstoreError, FeatureSpaceError
 from featstore.extract import extract
 from featstore.stain.apply import Repainter
@@ -34,8 +35,10 @@ def calibration_patches(samples):
 
 
 def test_the_built_in_ranges_are_those_of_real_tissue(samples):
-    encoder = load_encoders("timm/resnet50.tv_in1k", ["10x"])["10x"]
-    built_in = json.loads(files("featstore.encoders").joinpath("int8_ranges.json").read_bytes())
+    encoder = load_resnets("timm/resnet50.tv_in1k", ["10x"])["10x"]
+    built_in = json.loads(
+        files("featstore.encoders.resnet50").joinpath("int8_ranges.json").read_bytes()
+    )
     measured = int8.calibrate(encoder.tensors, calibration_patches(samples))
     assert built_in[encoder.digest] == pytest.approx(measured, rel=0.02)
 

@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 
 import featstore
-from featstore.encoders.weights import DEFAULT_ENCODER, encoder_bytes, load_encoders
+from featstore.encoders.resnet50.encoder import encoder_bytes
+from featstore.encoders.resnet50.weights import DEFAULT_ENCODER, load_resnets
 from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError, StoreError
 from featstore.exchange import pack
 from featstore.extract import extract
@@ -192,7 +193,7 @@ def test_like_cannot_be_overruled(labs, tmp_path):
 
 def test_self_trained_encoders_travel_with_a_model_but_their_slides_do_not(labs, tmp_path):
     north, south = labs
-    tensors = load_encoders(DEFAULT_ENCODER, ["10x"])["10x"].tensors
+    tensors = load_resnets(DEFAULT_ENCODER, ["10x"])["10x"].tensors
     seen = featstore.open_store(north / "cohort.zarr")["north-biopsy00"].record.fingerprint
     secrets = {"fingerprints": [seen], "patients": [patient_digest("P000")]}
     record = Pretraining(scale="10x", stain="none", stain_target=None, settings={}, **secrets)

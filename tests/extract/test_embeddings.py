@@ -11,7 +11,7 @@ from PIL import Image
 
 import featstore
 from featstore.encoders.device import pick_device
-from featstore.encoders.resnet import Backbone
+from featstore.encoders.resnet50.network import Backbone
 from featstore.extract import extract
 from featstore.pixels import patches
 from featstore.pixels.canvas import Canvas

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import featstore
-from featstore.encoders.resnet import Backbone
+from featstore.encoders.resnet50.network import Backbone
 from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError, StoreError
 from featstore.extract import bottleneck, extract
 from featstore.pixels import canvas

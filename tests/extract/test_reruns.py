@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import featstore
-from featstore.encoders.resnet import Backbone
+from featstore.encoders.resnet50.network import Backbone
 from featstore.errors import FeatstoreError
 from featstore.slides.discovery import SlideSource
 from tests import synthetic

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from featstore.encoders.device import pick_device
-from featstore.encoders.weights import Encoder
+from featstore.encoders.resnet50.encoder import ResNet50
 from featstore.pixels.inputs import gather
 from featstore.pixels.settings import choose_stain
 from featstore.pretrain.finetune import Finetuner, FinetuneRecipe, Labelled
@@ -31,7 +31,12 @@ def test_the_backbone_learns_with_the_head_and_the_best_epoch_is_kept(tmp_path, 
     )
     stain = choose_stain("none", None)
     finetuner = Finetuner(
-        recipe, Encoder("random", start, ""), 2, stain, device, tmp_path / "cache"
+        recipe,
+        ResNet50(name="random", tensors=start, digest=""),
+        2,
+        stain,
+        device,
+        tmp_path / "cache",
     )
     judged = []
 

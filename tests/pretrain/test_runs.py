@@ -16,7 +16,7 @@ from click.testing import CliRunner
 
 import featstore
 from featstore.encoders.device import pick_device
-from featstore.encoders.weights import load_encoders
+from featstore.encoders.resnet50.weights import load_resnets
 from featstore.errors import FeatstoreError
 from featstore.extract import extract
 from featstore.patient_ids import patient_digest
@@ -77,12 +77,12 @@ def test_batch_norm_has_the_statistics_of_the_patches_that_extraction_sees(slide
 def test_official_checkpoints_load_with_or_without_their_prefix_but_never_in_part(
     trained, tmp_path
 ):
-    tensors, ours = safetensors.torch.load_file(trained / FILE), load_encoders(trained, ["10x"])
+    tensors, ours = safetensors.torch.load_file(trained / FILE), load_resnets(trained, ["10x"])
     official = {f"module.encoder_q.{name}": value for name, value in tensors.items()}
     official |= {f"module.encoder_k.{name}": value + 1 for name, value in tensors.items()}
     for content in (tensors, {"state_dict": official, "epoch": 200}):
         torch.save(content, tmp_path / "moco.pth.tar")
-        assert load_encoders(tmp_path / "moco.pth.tar", ["10x"])["10x"].digest == ours["10x"].digest
+        assert load_resnets(tmp_path / "moco.pth.tar", ["10x"])["10x"].digest == ours["10x"].digest
     del official["module.encoder_q.layer2.0.conv1.weight"]
     torch.save({"state_dict": official}, tmp_path / "moco.pth.tar")
     with pytest.raises(FeatstoreError, match=r"lacks the tensor layer2\.0\.conv1"):
@@ -180,7 +180,7 @@ def test_the_command_goes_on_past_bad_slides_and_inherits_what_its_start_saw(tra
     assert (result["excluded"], result["empty"]) == (["test"], ["blank"])
     assert done.stderr.index("Disk:") < done.stderr.index("Time:") < done.stderr.index("2 patches")
     before, after = (
-        load_encoders(f, ["10x"])["10x"].pretraining for f in (trained, tmp_path / "out")
+        load_resnets(f, ["10x"])["10x"].pretraining for f in (trained, tmp_path / "out")
     )
     assert len(after.fingerprints) == 3 and set(before.fingerprints) < set(after.fingerprints)
     assert after.patients == before.patients

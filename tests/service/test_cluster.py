@@ -75,7 +75,7 @@ def test_weights_and_stain_target_reach_workers_behind_tls(outside, archive, tmp
 
 def test_a_worker_that_computes_other_features_adds_nothing(outside, archive, tmp_path):
     def skew(on):
-        from featstore.encoders import resnet
+        from featstore.encoders.resnet50 import network as resnet
 
         resnet._NORM_EPSILON = 1e-3 if on else 1e-5
 

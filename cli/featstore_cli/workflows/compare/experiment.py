@@ -11,7 +11,8 @@ import featstore.extract
 import featstore.pretrain
 import featstore_heads
 from featstore.encoders.device import pick_device
-from featstore.encoders.weights import Encoder, load_encoders
+from featstore.encoders.resnet50.encoder import ResNet50
+from featstore.encoders.resnet50.weights import load_resnets
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.pixels.settings import StainChoice, choose_scales, stain_for
 from featstore.pretrain.finetune import Finetuner
@@ -56,14 +57,14 @@ def compare(
     pick_device(plan.device)
     choose_head(plan.heads.head, plan.heads.preset, plan.heads.epochs)
     uses_imagenet = {"imagenet", "finetune"} & set(plan.methods)
-    imagenet = load_encoders(plan.imagenet, scales) if uses_imagenet else {}
+    imagenet = load_resnets(plan.imagenet, scales) if uses_imagenet else {}
     starts = list(imagenet.values())
     if plan.pretrained:
         choose_hyperparameters(
             **{k: v for k, v in _pretraining(plan).items() if k in Hyperparameters.model_fields}
         )
         if (init := _pretraining(plan)["init"]) != RANDOM:
-            starts += load_encoders(init, scales).values()
+            starts += load_resnets(init, scales).values()
     earlier = [start.pretraining for start in starts if start.pretraining]
     stain = stain_for(plan.stain, plan.stain_target, earlier)
     checked = {name: check_cohort(name, cohort, log) for name, cohort in plan.cohorts.items()}
@@ -102,7 +103,7 @@ class _Run:
     root: Path
     scales: list[str]
     stain: StainChoice
-    imagenet: dict[str, Encoder]
+    imagenet: dict[str, ResNet50]
     checked: dict[str, CohortSlides]
     log: Log
     pretraining: Callable[[featstore.pretrain.Progress], None] | None

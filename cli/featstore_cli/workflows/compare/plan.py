@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, ValidationInfo
 
-from featstore.encoders.weights import DEFAULT_ENCODER
+from featstore.encoders.resnet50.weights import DEFAULT_ENCODER
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.pixels.settings import SCALES
 from featstore.pretrain.finetune import FinetuneRecipe

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from featstore.encoders.device import CPU_BATCH
+
 WIDTH = 2048
 INPUT_MEAN = (0.485, 0.456, 0.406)
 INPUT_STD = (0.229, 0.224, 0.225)
-CPU_BATCH = 4
-"""One small batch per core stays in that core's cache, and no core waits for another."""
 
 Value = TypeVar("Value")
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featstore.encoders.resnet import (
-    CPU_BATCH,
+from featstore.encoders.device import CPU_BATCH
+from featstore.encoders.resnet50.network import (
     INPUT_MEAN,
     INPUT_STD,
     STEM,

@@ -1,0 +1,55 @@
+"""What extraction needs of an encoder: its part of the recipe, and a network for a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from featstore.encoders.device import Device
+from featstore.store.records import Pretraining
+from featstore.store.space import Recipe
+from featstore.units import MicronsPerPixel
+
+Network = Callable[[Tensor], Tensor]
+"""(N, 3, H, W) float32 pixels from 0 to 255, to (N, D) float32. Several threads call it at once."""
+
+
+class Arithmetic(NamedTuple):
+    """A number type, and whether to use fused kernels that a GPU may lack or run slowly."""
+
+    dtype: torch.dtype
+    fused: bool = False
+
+
+FLOAT32, INT8 = Arithmetic(torch.float32), Arithmetic(torch.int8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder(ABC):
+    """Weights and the way to run them. It is pickled for Dask workers."""
+
+    name: str
+    """Never a path, since stores keep it."""
+    digest: str
+    """Of the weights."""
+    pretraining: Pretraining | None = None
+    int8_ranges: dict[str, float] | None = None
+
+    @abstractmethod
+    def recipe(self, mpp: MicronsPerPixel) -> Recipe:
+        """Its recipe at this resolution, without the pixel rule and the stain."""
+
+    @abstractmethod
+    def network(self, device: torch.device, how: Arithmetic) -> Network:
+        """`how` is `FLOAT32`, one of `faster`, or `INT8` if there are `int8_ranges`."""
+
+    @abstractmethod
+    def to_bytes(self) -> bytes:
+        """A weights file for a pack, which `load_encoders` reads. It names no slide or patient."""
+
+    def faster(self, device: Device) -> list[Arithmetic]:
+        """What to try in place of float32, best first. Each is checked on real patches."""
+        return [Arithmetic(dtype) for dtype in device.fast_types]

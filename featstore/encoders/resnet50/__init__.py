@@ -1,0 +1,1 @@
+"""The standard ResNet-50, with fused convolutions: the default encoder."""
