@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="per run; on a CPU, 256 queries' worth")
     asked = parser.parse_args()
     slides = mosaics(asked.folder / "mosaics")
-    print("| Batch | Plain loop | `pretrain` | Ratio |\n|---|---|---|---|")
+    print("| MocoBatch | Plain loop | `pretrain` | Ratio |\n|---|---|---|---|")
     for batch in asked.batch_sizes:
         steps = asked.steps or (-(-256 // batch) if asked.device == "cpu" else 100)
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:

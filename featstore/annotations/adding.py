@@ -32,6 +32,13 @@ def annotate(store: StoreLike, folder: str | os.PathLike[str]) -> AnnotateResult
     """Replace the outlines of each slide that has a file in `folder`, and leave the others be.
 
     A slide whose file cannot be used keeps its outlines, and is listed as failed.
+
+    Parameters
+    ----------
+    store
+        A folder, an s3:// URL or an open store.
+    folder
+        Holds the annotation files, each named after its slide.
     """
     store = open_store(store)
     failed: dict[str, str] = {}

@@ -63,7 +63,17 @@ def benchmark(
     mpp: float | None = None,
     log: Callable[[str], None] = lambda message: None,
 ) -> BenchmarkResult:
-    """Extract `slides`, or synthetic ones, on one device into a store that is then thrown away."""
+    """Extract `slides`, or synthetic ones, on one device into a store that is then thrown away.
+
+    Parameters
+    ----------
+    slides
+        Files, or folders that are searched.
+    encoder, device, mpp
+        As in `extract`.
+    log
+        Is called with each message.
+    """
     target, pipeline = pick_device(device), choose_pipeline(encoder=encoder)
     with tempfile.TemporaryDirectory() as work:
         given = slides or _synthetic_slides(Path(work), target.is_gpu)

@@ -11,7 +11,7 @@ from featstore.prefetch import read_ahead
 from featstore.pretrain.augment import Views, augment, draw_views
 from featstore.pretrain.cache import CachedPatches
 from featstore.pretrain.hyperparameters import Hyperparameters, Schedule
-from featstore.pretrain.moco import Batch, related_patches
+from featstore.pretrain.moco import MocoBatch, related_patches
 from featstore.pretrain.processes import ProcessGroup
 from featstore.pretrain.sampling import epoch_batches, with_neighbors
 
@@ -48,7 +48,7 @@ class Batches:
         self._share = processes.share(schedule.batch)
         self._epoch = lru_cache(1)(self._draw_epoch)
 
-    def starting_at(self, step: int) -> Iterator[Batch]:
+    def starting_at(self, step: int) -> Iterator[MocoBatch]:
         for loaded in read_ahead(self._load, range(step, self._schedule.steps)):
             yield self._upload(loaded)
 
@@ -69,7 +69,7 @@ class Batches:
         pixels = self._patches.read(patches[needed], self._team.device)
         return _Loaded(patches, key_order, views, needed, pixels)
 
-    def _upload(self, loaded: _Loaded) -> Batch:
+    def _upload(self, loaded: _Loaded) -> MocoBatch:
         device = self._team.device
         pixels = loaded.pixels.to(device.torch, non_blocking=True)
 
@@ -79,7 +79,7 @@ class Batches:
 
         queries, keys = np.arange(len(loaded.patches))[self._share], loaded.key_order[self._share]
         related = related_patches(loaded.patches, self._neighbors, self._recipe.method)
-        return Batch(
+        return MocoBatch(
             device.upload(loaded.patches),
             device.upload(related),
             device.upload(loaded.key_order),

@@ -38,14 +38,14 @@ from featstore.pretrain.sampling import epoch_batches
 from featstore.pretrain.sources import Source
 from featstore.units import CELL_UM, PATCH_PX
 
-Judge = Callable[[np.ndarray, np.ndarray], float]
+Metric = Callable[[np.ndarray, np.ndarray], float]
 """Scores (N,) labels and (N, K) probabilities; higher is better."""
 
 _WARM_UP_STEPS = 20
 _CALIBRATION_PASSES = 8
 
 
-class FinetuneRecipe(Options):
+class FinetuneSettings(Options):
     """`max_patches` caps each slide in training and validation. Testing takes every location."""
 
     epochs: int = Field(default=10, ge=1)
@@ -69,7 +69,7 @@ class Labelled:
 class Finetuner:
     """`start` is the backbone's first weights, and `cache` the folder for decoded patches."""
 
-    recipe: FinetuneRecipe
+    recipe: FinetuneSettings
     start: ResNet50
     classes: int
     stain: StainChoice
@@ -87,10 +87,10 @@ class Finetuner:
         scale: str,
         train: Sequence[Labelled],
         validation: Sequence[Labelled],
-        judge: Judge,
+        metric: Metric,
         seed: int,
     ) -> Network:
-        """The network of the epoch that `judge` scores highest on the validation slides."""
+        """The network of the epoch that `metric` scores highest on the validation slides."""
         with repeatable(self.device):
             recipe, device, rng = self.recipe, self.device, np.random.default_rng(seed)
             patches, labels = self._patches(train, scale)
@@ -118,7 +118,7 @@ class Finetuner:
                 network.calibrate(self._plain(patches, sample))
                 crops = self._plain(held_out, np.arange(len(held_out)))
                 found = np.concatenate([self._probabilities(network, crop) for crop in crops])
-                if np.isfinite(found).all() and (score := judge(truth, found)) >= best_score:
+                if np.isfinite(found).all() and (score := metric(truth, found)) >= best_score:
                     best, best_score = copy.deepcopy(network.state_dict()), score
         if best is None:
             raise FeatstoreError(f"Finetuning at {scale} diverged. Lower its learning_rate.")

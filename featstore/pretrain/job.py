@@ -12,7 +12,7 @@ from featstore.pixels.inputs import SlidePaths, gather
 from featstore.pixels.settings import SCALES, PathLike, choose_scales, stain_for
 from featstore.pretrain.cache import stain_numbers
 from featstore.pretrain.hyperparameters import RANDOM, choose_hyperparameters, whole_batch
-from featstore.pretrain.loop import Progress, Trainer
+from featstore.pretrain.loop import Trainer, TrainingProgress
 from featstore.pretrain.network import repeatable
 from featstore.pretrain.output import Output, check_output
 from featstore.pretrain.processes import join_processes
@@ -50,12 +50,50 @@ def pretrain(
     cache: PathLike | None = None,
     checkpoint_every: float = 300,
     log: Callable[[str], None] | None = None,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Callable[[TrainingProgress], None] | None = None,
 ) -> PretrainResult:
     """Train one ResNet-50 per scale on the tissue of `slides`, and write them to the folder `out`.
 
-    The keywords are the options of `featstore pretrain`; `log`, such as `print`, gets its messages.
     The same call again resumes. A slide that cannot be read is listed in the result and left out.
+
+    Parameters
+    ----------
+    slides
+        Files, or folders that are searched.
+    out
+        The folder for the encoders, which `extract` takes as its `encoder`.
+    method
+        `neighbor` (MoCo v2 with adjacent patches as positives too), `mocov2` or `mocov1`.
+    init
+        The weights to start from: `random`, a hub name or a file. By default ImageNet's.
+    preset
+        `paper` for the published recipe: 100 epochs from random weights.
+    epochs, steps
+        Passes over each scale's patches, 20 by default; or a number of batches in their place.
+    batch_size
+        Queries per step, over all processes. By default 128.
+    max_patches
+        The most patches per slide and scale. By default 144.
+    crop
+        The side of the training crops in pixels. By default 224.
+    learning_rate
+        At its peak. By default 0.00035 at a batch of 128.
+    queue_size, key_momentum
+        MoCo's negatives and momentum: 65,536 and 0.999, or less in a short run.
+    seed
+        Decides the weights, batches and views.
+    exclude
+        Tables of the slides and patients to keep out.
+    scales, stain, stain_target, mpp, manifest, device
+        As in `extract`.
+    precision
+        `auto`, which is mixed precision where the hardware has it, or `float32`.
+    cache
+        A folder that keeps the decoded patches, for other runs too.
+    checkpoint_every
+        Seconds between checkpoints.
+    log, progress
+        Are called with each message, and with a `TrainingProgress` as the steps go on.
     """
     started = time.monotonic()
     recipe = choose_hyperparameters(
@@ -89,7 +127,7 @@ def pretrain(
 
     with join_processes(device) as processes, repeatable(processes.device):
         result.leader = processes.leads
-        say = log if log and processes.leads else _unheard
+        say = log if log and processes.leads else _ignore
         for error in errors.values():
             say(f"Failed: {error}")
         if tables:
@@ -107,7 +145,7 @@ def pretrain(
             "stain": stain_numbers(choice),
         }
         output = Output(out, job, {s: e.digest for s, e in starts.items()})
-        listen = progress if progress and processes.leads else _unheard
+        listen = progress if progress and processes.leads else _ignore
         trainer = Trainer(recipe, processes, output, checkpoint_every, say, listen)
         root = Path(cache).expanduser() if cache else output.cache
         with output.locked() if processes.leads else nullcontext():
@@ -117,5 +155,5 @@ def pretrain(
     return result
 
 
-def _unheard(_: object) -> None:
-    """For a caller who does not listen, and for every process but the first."""
+def _ignore(_: object) -> None:
+    """The callback when none is given, and in every process but the first."""

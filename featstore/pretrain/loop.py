@@ -31,7 +31,7 @@ class CollapseError(FeatstoreError):
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainingProgress:
     """`history` is (step, 3): the loss, contrastive accuracy and spread of each step so far.
 
     `seconds_left` is for this scale.
@@ -52,7 +52,7 @@ class Trainer:
     output: Output
     checkpoint_seconds: float
     log: Callable[[str], None]
-    progress: Callable[[Progress], None]
+    progress: Callable[[TrainingProgress], None]
 
     def network(self, start: Mapping[str, Tensor] | None) -> Network:
         recipe = self.recipe
@@ -125,7 +125,9 @@ class Trainer:
             pace = (time.monotonic() - started) / (done - first)
             left = pace * (schedule.steps - done)
             self.progress(
-                Progress(scale, done, schedule.steps, schedule.batch / pace, left, history[:done])
+                TrainingProgress(
+                    scale, done, schedule.steps, schedule.batch / pace, left, history[:done]
+                )
             )
         if processes.leads:
             if done:

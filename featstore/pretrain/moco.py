@@ -20,7 +20,7 @@ KEY_WIDTH = 128
 MEASURES = ("loss", "accuracy", "spread")
 
 
-class Batch(NamedTuple):
+class MocoBatch(NamedTuple):
     """One step, as one process sees it.
 
     `patches` (B,) numbers the whole batch, and `related` (B, R) lists for each patch those that
@@ -106,7 +106,7 @@ class Moco:
         starts = range(0, schedule.batch // processes.size, size)
         self.passes = [slice(start, start + size) for start in starts]
 
-    def step(self, batch: Batch, rate: float) -> Tensor:
+    def step(self, batch: MocoBatch, rate: float) -> Tensor:
         """Learn from one batch. Returns its `MEASURES`, still on the device."""
         processes, count = self._team, len(batch.patches)
         with torch.no_grad():

@@ -5,7 +5,7 @@ from featstore.encoders.device import pick_device
 from featstore.encoders.resnet50.encoder import ResNet50
 from featstore.pixels.inputs import gather
 from featstore.pixels.settings import choose_stain
-from featstore.pretrain.finetune import Finetuner, FinetuneRecipe, Labelled
+from featstore.pretrain.finetune import Finetuner, FinetuneSettings, Labelled
 from featstore.pretrain.network import Network
 from featstore.pretrain.sources import open_sources
 from featstore.runtime import has_bfloat16
@@ -26,7 +26,7 @@ def test_the_backbone_learns_with_the_head_and_the_best_epoch_is_kept(tmp_path, 
     # Residual blocks that start as the identity learn in a few steps.
     start = Network([], None, device, 0).backbone_tensors()
     start = {name: t * 0 if name.endswith("bn3.weight") else t for name, t in start.items()}
-    recipe = FinetuneRecipe(
+    recipe = FinetuneSettings(
         epochs=8, batch_size=4, crop=32, learning_rate=0.05, precision=precision
     )
     stain = choose_stain("none", None)

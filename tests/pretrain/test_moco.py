@@ -16,8 +16,8 @@ from featstore.pretrain.hyperparameters import (
     whole_batch,
 )
 from featstore.pretrain.moco import (
-    Batch,
     Moco,
+    MocoBatch,
     Queue,
     contrast,
     projection_widths,
@@ -122,7 +122,9 @@ def test_a_step_is_moco_on_eight_machines_with_shuffled_keys(method, preset):
     first, second = 255 * torch.rand(2, 128, 3, 4, 4)
     numbers, order = torch.arange(128), torch.randperm(128)
     twins = [(n, (n + 64) % 128) if method == "neighbor" else (n,) for n in range(128)]
-    batch = Batch(numbers, torch.tensor(twins), order, first.__getitem__, second[order].__getitem__)
+    batch = MocoBatch(
+        numbers, torch.tensor(twins), order, first.__getitem__, second[order].__getitem__
+    )
     measures = moco.step(batch, 0.1)
 
     for network in (learner, follower):

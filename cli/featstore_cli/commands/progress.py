@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from featstore.extract.progress import Progress, SlideOutcome
-    from featstore.pretrain import Progress as Training
+    from featstore.pretrain import TrainingProgress
 
 _LOG_SECONDS = 15
 _BLOCKS = "▁▂▃▄▅▆▇█"
@@ -96,7 +96,7 @@ class JsonLog:
         say(json.dumps({"time": now, "event": event, **fields}))
 
 
-def show_training(bar: Bar, now: "Training") -> None:
+def show_training(bar: Bar, now: "TrainingProgress") -> None:
     loss, accuracy, spread = now.history[-20:].mean(axis=0)
     curves = [_curve(values) for values in now.history.T]
     measures = (

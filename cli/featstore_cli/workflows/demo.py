@@ -42,7 +42,17 @@ def demo(
     log: Callable[[str], None] = lambda message: None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Demo:
-    """Draw a cohort in `folder`, extract it, train on it, and score a few more slides."""
+    """Draw a cohort in `folder`, extract it, train on it, and score a few more slides.
+
+    Parameters
+    ----------
+    folder
+        Gets the synthetic slides, the stores, the model and the scores.
+    patients, new_slides
+        How many patients to train on, and how many further slides to score.
+    log, progress
+        Are called with each message, and with the progress of extraction.
+    """
     root = Path(folder).expanduser()
     labels, infiltrates = _cohort(root, patients, new_slides)
     _check_outputs(root, list(infiltrates))

@@ -28,7 +28,7 @@ class Figure(NamedTuple):
     bold: bool
 
 
-class Grid(NamedTuple):
+class PrintedTable(NamedTuple):
     """One printed table. A cell is `None` where a method lacks that scale."""
 
     caption: str
@@ -36,7 +36,7 @@ class Grid(NamedTuple):
     rows: list[tuple[str, list[Figure | None]]]
 
 
-def grids(table: AucTable, *, differences: bool) -> Iterator[Grid]:
+def grids(table: AucTable, *, differences: bool) -> Iterator[PrintedTable]:
     """By slide, and then by patch if that is known."""
     names = ["Ensemble" if s == ENSEMBLE else set_title(s) for s in table.scales]
     kind = "Difference in AUC" if differences else "AUC"
@@ -53,7 +53,7 @@ def grids(table: AucTable, *, differences: bool) -> Iterator[Grid]:
             best = max(other.value for other in cells if other.scale == cell.scale)
             rows.setdefault(title, {})[cell.scale] = _figure(cell, best)
         if rows:
-            yield Grid(
+            yield PrintedTable(
                 caption,
                 ["Methods" if differences else "Method", *names],
                 [(title, [own.get(s) for s in table.scales]) for title, own in rows.items()],
@@ -75,7 +75,7 @@ def _cohort_line(table: AucTable) -> str:
     return f"{sum(table.slides.values()):,} slides ({classes}), in {table.folds} test folds."
 
 
-def _all_grids(table: AucTable) -> list[Grid]:
+def _all_grids(table: AucTable) -> list[PrintedTable]:
     return [*grids(table, differences=False), *grids(table, differences=True)]
 
 

@@ -42,12 +42,23 @@ def compare(
     out: PathLike,
     *,
     log: Log = silent,
-    pretraining: Callable[[featstore.pretrain.Progress], None] | None = None,
+    pretraining: Callable[[featstore.pretrain.TrainingProgress], None] | None = None,
     extraction: Callable[[featstore.extract.Progress], None] | None = None,
 ) -> Comparison:
     """Run the experiment in a TOML file, with all its work and its tables in the folder `out`.
 
-    The same call again resumes. `pretraining` and `extraction` hear of those steps' progress.
+    The same call again resumes.
+
+    Parameters
+    ----------
+    experiment
+        The TOML file.
+    out
+        The folder for the encoders, stores, models and tables.
+    log
+        Is called with each message.
+    pretraining, extraction
+        Are called with the progress of those steps.
     """
     plan, root = read_plan(Path(experiment).expanduser()), Path(out).expanduser()
     if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -106,7 +117,7 @@ class _Run:
     imagenet: dict[str, ResNet50]
     checked: dict[str, CohortSlides]
     log: Log
-    pretraining: Callable[[featstore.pretrain.Progress], None] | None
+    pretraining: Callable[[featstore.pretrain.TrainingProgress], None] | None
     extraction: Callable[[featstore.extract.Progress], None] | None
     budget: dict[str, str] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, Va
 from featstore.encoders.resnet50.weights import DEFAULT_ENCODER
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.pixels.settings import SCALES
-from featstore.pretrain.finetune import FinetuneRecipe
+from featstore.pretrain.finetune import FinetuneSettings
 from featstore.pretrain.hyperparameters import Hyperparameters, Options
 from featstore_heads.data.study import label_source
 from featstore_heads.labels import LabelSource
@@ -128,7 +128,7 @@ class Plan(Options):
     seed: int = Field(default=0, ge=0)
     allow_overlap: bool = False
     pretrain: Pretrain | None = None
-    finetune: FinetuneRecipe = FinetuneRecipe()
+    finetune: FinetuneSettings = FinetuneSettings()
     heads: Heads = Heads()
     cohorts: dict[str, CohortPlan] = Field(min_length=1)
 
