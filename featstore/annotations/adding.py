@@ -83,6 +83,11 @@ def replace_outlines(store: Store, slide_id: str, outlines: list[Outline], path:
 
 def _annotate_slide(store: Store, slide_id: str, path: Path) -> dict[str, int]:
     slide = store[slide_id]
+    if slide.record.geometry is None or (len(slide) and not slide.has_positions):
+        raise AnnotationError(
+            f"Slide {slide_id} was imported without coordinates or µm/px, so {path} cannot be "
+            "placed on it. Import files that have `coords`, with --mpp, into a new store."
+        )
     outlines, centers = read_outlines(path, slide.record.geometry), slide.centers
     replace_outlines(store, slide_id, outlines, path)
     return {outline.name: int(inside([outline], centers).sum()) for outline in outlines}

@@ -42,7 +42,7 @@ class Tiles:
 
     @property
     def mpp(self) -> np.ndarray:
-        return np.array(self.slide.record.geometry.mpp)
+        return self.slide.mpp
 
     @property
     def corners(self) -> np.ndarray:
@@ -78,7 +78,7 @@ def _hdf5(tiles: Tiles, stream: io.BytesIO) -> Iterator["h5py.File"]:
         yield file
         if file_stem(tiles.slide.id) != tiles.slide.id:
             file.attrs[SLIDE_ID] = json.dumps(tiles.slide.id)
-        if tiles.mpp[0] != tiles.mpp[1]:
+        if np.ptp(tiles.mpp) > 0:
             file.attrs[LEVEL0_MPP_XY] = tiles.mpp
 
 
@@ -87,12 +87,18 @@ def _hdf5_text(text: str) -> str:
     return text.replace("\0", "%00")
 
 
-def _write_clam(tiles: Tiles, h5_stream: io.BytesIO, pt_stream: io.BytesIO) -> None:
+def _clam_paths(stem: str, slide: StoredSlide, _: Recipe) -> list[str]:
+    """CLAM trains from the tensor alone, so it does without positions."""
+    return [f"pt_files/{stem}.pt", *[f"h5_files/{stem}.h5"] * slide.has_positions]
+
+
+def _write_clam(tiles: Tiles, pt_stream: io.BytesIO, h5_stream: io.BytesIO | None = None) -> None:
     import torch
 
     features = torch.from_numpy(tiles.features).float()
-    with _hdf5(tiles, h5_stream) as file:
-        file["features"], file["coords"] = features.numpy(), tiles.coords
+    if h5_stream is not None:
+        with _hdf5(tiles, h5_stream) as file:
+            file["features"], file["coords"] = features.numpy(), tiles.coords
     torch.save(features, pt_stream)
 
 
@@ -110,7 +116,8 @@ def _trident_paths(stem: str, slide: StoredSlide, scale: Recipe) -> list[str]:
 def _write_trident(tiles: Tiles, stream: io.BytesIO) -> None:
     slide, scale, mpp = tiles.slide, tiles.scale, float(tiles.mpp.mean())
     side = round(scale.side_um / mpp)
-    size = slide.record.geometry.size or (tiles.coords.max(axis=0) + side).tolist()
+    geometry = slide.record.geometry
+    size = (geometry and geometry.size) or (tiles.coords.max(axis=0) + side).tolist()
     with _hdf5(tiles, stream) as file:
         file["features"], file["coords"] = tiles.features.astype(np.float32), tiles.coords
         file["features"].attrs.update(name=_hdf5_text(slide.id), encoder=scale.encoder)
@@ -153,16 +160,18 @@ def _write_anndata(tiles: Tiles, stream: io.BytesIO) -> None:
     named = {"slide": record.id, "patient": record.patient, "origin": record.origin}
     same = np.zeros(count, np.int8)
     columns = {k: pandas.Categorical.from_codes(same, _texts([v])) for k, v in named.items() if v}
+    placed = tiles.slide.has_positions
+    made = tiles.scale.model_dump(exclude_none=True, exclude={"nominal", *tiles.scale.nominal})
     table = pandas.DataFrame(
-        columns | {"x": tiles.centers[:, 0], "y": tiles.centers[:, 1]},
+        columns | ({"x": tiles.centers[:, 0], "y": tiles.centers[:, 1]} if placed else {}),
         index=_texts([f"{record.id}-{row}" for row in range(count)]),
     )
     data = anndata.AnnData(
         tiles.features.astype(np.float32),
         obs=table,
         var=pandas.DataFrame(index=_texts([str(at) for at in range(tiles.scale.dim)])),
-        obsm={"spatial": tiles.centers},
-        uns={"featstore": tiles.scale.model_dump(exclude_none=True) | {LEVEL0_MPP: tiles.mpp}},
+        obsm={"spatial": tiles.centers} if placed else {},
+        uns={"featstore": made | ({LEVEL0_MPP: tiles.mpp} if record.geometry else {})},
     )
     with _hdf5(tiles, stream) as file:
         anndata.io.write_elem(file, "/", data)
@@ -187,11 +196,7 @@ def _holds_features(path: Path) -> bool:
 
 EXPORTED = OutputKind("an exported slide", _holds_features)
 FORMATS = {
-    "clam": ExportFormat(
-        lambda stem, *_: [f"h5_files/{stem}.h5", f"pt_files/{stem}.pt"],
-        _write_clam,
-        needs_square_pixels=True,
-    ),
+    "clam": ExportFormat(_clam_paths, _write_clam, needs_square_pixels=True),
     "trident": ExportFormat(_trident_paths, _write_trident, needs_square_pixels=True),
     "stamp": ExportFormat(lambda stem, *_: [f"{stem}.h5"], _write_stamp),
     "anndata": ExportFormat(lambda stem, *_: [f"{stem}.h5ad"], _write_anndata),

@@ -82,6 +82,9 @@ def export(
         except DamagedStoreError as error:
             result.failed[record.id] = str(error)
     region = resolve_region(chosen, region)
+    for slide in chosen:
+        if format != "anndata" and (format != "clam" or slide.has_positions):
+            slide.require_positions(f"--format {format}", patch_size=True)
     if layout.needs_square_pixels:
         _require_square_pixels(chosen, format)
     paths = {slide.id: layout.paths(file_stem(slide.id), slide, space) for slide in chosen}
@@ -126,8 +129,8 @@ def _choose_set(store: Store, feature_set: str | None, scale: str | float | None
 
 def _require_square_pixels(slides: list[StoredSlide], format: str) -> None:
     for slide in slides:
-        x, y = slide.record.geometry.mpp
-        if not math.isclose(x, y, rel_tol=_SQUARE_TOLERANCE):
+        x, y = slide.mpp
+        if slide.has_positions and not math.isclose(x, y, rel_tol=_SQUARE_TOLERANCE):
             raise FeatstoreError(
                 f"Slide {slide.id} has pixels of {x:g} × {y:g} µm, and {format.upper()} would cut "
                 "its patches as if they were square. Give --format stamp or anndata, or leave the "

@@ -72,6 +72,23 @@ def read_arrays(path: Path, format: str) -> tuple[np.ndarray, np.ndarray]:
         return rows, corners.astype(np.float64)
 
 
+def level0_geometry(said: Statement) -> tuple[tuple[float, float], np.ndarray, np.ndarray]:
+    """Along x and y: µm/px, and in level-0 pixels the coordinates' unit and a patch's side."""
+    assert said.patch_size and said.scale and said.mpp and said.coords
+    shrink = 10 / said.scale / said.mpp  # level-0 pixels per pixel of a patch
+    if said.coords != "um" and math.isclose(shrink, round(shrink), rel_tol=0.1):
+        shrink = round(shrink)  # these tools cut from a pyramid level, whatever its exact µm/px
+    aspect = np.divide(said.mpp_xy, np.mean(said.mpp_xy)) if said.mpp_xy else np.ones(2)
+    x, y = (said.mpp * aspect).tolist()
+    unit = {"level0": np.ones(2), "um": 1 / np.array([x, y]), "patch": np.full(2, shrink)}[
+        said.coords
+    ]
+    side = said.side * unit if said.side else np.full(2, said.patch_size * shrink)
+    if said.coords != "um":
+        side = side / aspect
+    return (x, y), unit, side
+
+
 def _trident(path: Path, features: "h5py.Dataset", said: dict[str, Any]) -> Statement:
     folder = path.resolve().parent.name
     named = folder.removeprefix("features_") if folder.startswith("features_") else None
@@ -118,7 +135,9 @@ def _opened(
 
     try:
         with h5py.File(path, "r", locking=False) as file:
-            features, coords = (_dataset(file, name) for name in (DATASETS[format], "coords"))
+            features, coords = (
+                checked_dataset(file, name) for name in (DATASETS[format], "coords")
+            )
             if coords.shape[-2:] != (features.shape[-2], 2):
                 raise ValueError(
                     f"its features are {features.shape}, but its coords {coords.shape}"
@@ -132,7 +151,7 @@ def _opened(
         ) from error
 
 
-def _dataset(file: "h5py.File", name: str) -> "h5py.Dataset":
+def checked_dataset(file: "h5py.File", name: str) -> "h5py.Dataset":
     """HDF5 can point into other files, and declare any shape without holding it."""
     import h5py
 

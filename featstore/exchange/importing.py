@@ -1,26 +1,30 @@
-"""`import`: the feature files of CLAM, TRIDENT or STAMP into a store."""
+"""`import`: the feature files of CLAM, TRIDENT or STAMP, or bare vectors, into a store."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from featstore.errors import FeatstoreError, SettingsError, WithdrawnError
+from featstore.errors import FeatstoreError, SettingsError
 from featstore.exchange.feature_files import (
     DATASETS,
     FeatureFileError,
     Statement,
+    level0_geometry,
     read_arrays,
     read_statement,
 )
 from featstore.exchange.selection import PathLike
+from featstore.exchange.slide_adding import Imported, add_slide
+from featstore.exchange.vector_import import VectorOptions, find_bags, import_bags
 from featstore.store import FeatureSpace, Store, vectors
 from featstore.store.creation import ensure_store, foreign_space
+from featstore.store.records import Geometry
 from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
 from featstore.tables.joining import agreed, rows_by_slide
 from featstore.tables.slide_ids import SlideNames, slide_id
@@ -35,18 +39,8 @@ _QUESTIONS = {
     "mpp": "--mpp UM: level 0's µm/px; or --slide-table with a column `mpp`, if slides differ",
     "coords": "--coords level0|um|patch: level-0 pixels, microns, or pixels at --scale",
 }
+_FORMATS = (*DATASETS, "vectors")
 _WRITERS = 4  # they mostly wait for the disk to sync
-
-
-@dataclass
-class Imported:
-    """Slide ids. `removed` ones were left out after a `remove`, and `failed` maps to reasons."""
-
-    imported: list[str] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    empty: list[str] = field(default_factory=list)
-    removed: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -90,7 +84,7 @@ def import_features(
     store
         The folder or s3:// URL to make or add to.
     format
-        `clam`, `trident` or `stamp`.
+        `clam`, `trident`, `stamp`, or `vectors` for .pt, .npy, .npz or .h5 files of a bag each.
     encoder
         The name of the model that made the features.
     patch_size, scale
@@ -98,16 +92,24 @@ def import_features(
     mpp
         Microns per pixel of the slides' level 0.
     coords
-        The unit in older STAMP files: `level0`, `um` or `patch`.
+        The unit in older STAMP files and in `vectors`: `level0`, `um` or `patch`.
     slide_table
         A table of each slide's `mpp` and `patient`.
     restore
         Also import slides that `remove` has withdrawn.
     """
-    if format not in DATASETS:
-        raise SettingsError(f"The format must be one of {', '.join(DATASETS)}, not {format!r}.")
+    if format not in _FORMATS:
+        raise SettingsError(f"The format must be one of {', '.join(_FORMATS)}, not {format!r}.")
     power = None if scale is None else float(scale_name(scale).removesuffix("x"))
     given = {"encoder": encoder, "patch_size": patch_size, "scale": power, "coords": coords}
+    if format == "vectors":
+        if not encoder:
+            raise SettingsError(f"Give {_QUESTIONS['encoder']}.")
+        bags = find_bags(Path(folder).expanduser())
+        mpps, patients = _read_slide_table(slide_table, [*bags]) if slide_table else ({}, {})
+        options = VectorOptions(encoder, patch_size, power, coords)
+        known = {slide: mpps.get(slide, mpp) for slide in bags}
+        return import_bags(bags, store, options, known, patients, restore)
     result, sources, files = Imported(), [], {}
     for slide, path in _find_files(Path(folder).expanduser(), format).items():
         try:
@@ -131,10 +133,7 @@ def import_features(
     with ThreadPoolExecutor(_WRITERS) as pool:
         outcomes = list(pool.map(lambda source: _add(source, format, target, restore), sources))
     for source, outcome in zip(sources, outcomes, strict=True):
-        if isinstance(outcome, str):
-            getattr(result, outcome).append(source.id)
-        else:
-            result.failed[source.id] = str(outcome)
+        result.note(source.id, outcome)
     return result
 
 
@@ -144,7 +143,7 @@ def _find_files(root: Path, format: str) -> dict[str, Path]:
     usual = {"clam": "h5_files", "trident": "features_"}.get(format, "")
     paths = [path for path in paths if path.parent.name.startswith(usual)] or paths
     if not paths:
-        lacking = " CLAM's pt_files have no positions, so its h5_files are needed."
+        lacking = " CLAM's pt_files have no positions: give its h5_files, or --format vectors."
         raise FeatstoreError(
             f"There are no .h5 files in {root} or below it. Check the path."
             + lacking * (format == "clam")
@@ -201,20 +200,10 @@ def _completed(said: Statement, given: Mapping[str, Any], path: Path) -> Stateme
 
 
 def _source(slide: str, path: Path, said: Statement, patient: str | None) -> _Source:
-    assert said.encoder and said.patch_size and said.scale and said.mpp and said.coords
-    shrink = 10 / said.scale / said.mpp  # level-0 pixels per pixel of a patch
-    if said.coords != "um" and math.isclose(shrink, round(shrink), rel_tol=0.1):
-        shrink = round(shrink)  # these tools cut from a pyramid level, whatever its exact µm/px
-    aspect = np.divide(said.mpp_xy, np.mean(said.mpp_xy)) if said.mpp_xy else np.ones(2)
-    x, y = (said.mpp * aspect).tolist()
-    unit = {"level0": np.ones(2), "um": 1 / np.array([x, y]), "patch": np.full(2, shrink)}[
-        said.coords
-    ]
-    side = said.side * unit if said.side else np.full(2, said.patch_size * shrink)
-    if said.coords != "um":
-        side = side / aspect
+    assert said.encoder and said.patch_size
+    mpp, unit, side = level0_geometry(said)
     space = foreign_space(said.encoder, {f"{said.scale}x": said.dim}, said.patch_size)
-    return _Source(slide, path, space, (x, y), unit, side, said.size, patient)
+    return _Source(slide, path, space, mpp, unit, side, said.size, patient)
 
 
 def _add(source: _Source, format: str, store: Store, restore: bool) -> str | FeatstoreError:
@@ -227,26 +216,6 @@ def _add(source: _Source, format: str, store: Store, restore: bool) -> str | Fea
         )
     except (FeatureFileError, SettingsError) as error:
         return error
-    geometry = record.geometry.model_copy(update={"size": source.size, "mpp": source.mpp})
-    with store.claim(source.id):
-        if (renaming := store.renaming(source.id)) and renaming.fingerprint == record.fingerprint:
-            return "skipped"
-        if store.record(source.id) is None:
-            try:
-                store.commit(
-                    record.model_copy(update={"geometry": geometry}), values, restore=restore
-                )
-            except WithdrawnError:
-                return "removed"
-            return "imported" if len(centers) else "empty"
-    had = store[source.id]
-    same = had.record.fingerprint == record.fingerprint and had.record.geometry == geometry
-    if same and (had.centers == centers).all():
-        if source.patient not in (None, had.record.patient):
-            with store.claim(source.id):
-                store.amend(source.id, stamp=None, patient=source.patient)
-        return "skipped"
-    return FeatureFileError(
-        f"{store.name} has other features, positions or µm/px under the id {source.id}. "
-        f"Rename {source.path}, or import into a new store."
-    )
+    geometry = Geometry(mpp=source.mpp, size=source.size)
+    record = record.model_copy(update={"geometry": geometry})
+    return add_slide(store, record, values, source.path, restore)

@@ -243,17 +243,21 @@ class _Plan:
         return "\n".join(lines)
 
 
+def _same_mpp(a: SlideRecord, b: SlideRecord) -> bool:
+    return (a.geometry and a.geometry.mpp) == (b.geometry and b.geometry.mpp)
+
+
 def _same_grids(a: SlideRecord, b: SlideRecord) -> bool:
     shared = {*a.sets} & {*b.sets}
-    same = all(a.arrays[a.grid_of(name)] == b.arrays[b.grid_of(name)] for name in shared)
-    return same and a.geometry.mpp == b.geometry.mpp and bool(a.rows) == bool(b.rows)
+    same = all(a.arrays.get(a.grid_of(name)) == b.arrays.get(b.grid_of(name)) for name in shared)
+    return same and _same_mpp(a, b) and bool(a.rows) == bool(b.rows)
 
 
 def _other_features_of(a: SlideRecord, b: SlideRecord) -> bool:
     """Vectors made elsewhere name no file. With one id and equal centres they are one slide."""
     imported = a.sampling is None or b.sampling is None
     patients = {patient_key(patient) for patient in (a.patient, b.patient) if patient}
-    same_centers = a.rows and a.arrays[CENTERS] == b.arrays.get(CENTERS)
+    same_centers = CENTERS in a.arrays and a.arrays[CENTERS] == b.arrays.get(CENTERS)
     return bool(imported and same_centers and len(patients) < 2 and {*a.sets}.isdisjoint(b.sets))
 
 
@@ -298,7 +302,8 @@ def _join(source: StoredSlide, record: SlideRecord, target: Store) -> bool:
     with target.claim(record.id):
         target.forget(record.id)
         present = target[record.id].record
-        if not present.rows or present.geometry.mpp != record.geometry.mpp:
+        placed = CENTERS in present.arrays and CENTERS in record.arrays
+        if not placed or not _same_mpp(present, record):
             return False  # a duplicate that was skipped for that very reason
         joined, taken = present.joined(record.with_only({*record.sets} - {*present.sets}))
         files = {

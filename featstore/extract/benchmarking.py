@@ -123,7 +123,7 @@ def _compare(
     source: SlideSource, stored: StoredSlide, pipeline: Pipeline
 ) -> tuple[torch.Tensor, float]:
     """Some of the slide's 10× patches, and the lowest cosine of their stored rows at any scale."""
-    cpu, geometry = pick_device("cpu"), stored.record.geometry
+    cpu, geometry = pick_device("cpu"), stored.record.level0
     centers = (stored.centers * geometry.mpp).round().astype(np.int64)
     chosen = spread_order(centers)[:_COMPARED_ROWS]
     with (

@@ -86,7 +86,7 @@ class Rules:
         if replaced:
             raise another_file(record)
         if rescaled:
-            had = record.geometry.mpp[0]
+            had = record.level0.mpp[0]
             raise SlideError(f"It is stored at {had:g} µm/px, not at {rescaled:g}. {ELSEWHERE}")
         if self.repair or not slide.looks_untouched():
             try:
@@ -111,7 +111,7 @@ class Rules:
 
     def _rescaled(self, source: SlideSource, record: SlideRecord) -> float | None:
         """The µm/px that this run would use, if the slide is stored at another."""
-        had = record.geometry
+        had = record.level0
         asked = source.mpp or ((had.file_mpp or self.mpp) if had.mpp_overridden else None)
         same = not asked or all(math.isclose(asked, mpp, rel_tol=1e-6) for mpp in had.mpp)
         return None if same else asked

@@ -134,7 +134,7 @@ class SlideTask:
     def _replace(self, record: SlideRecord, values: dict[str, np.ndarray]) -> None:
         drawn: list[Outline] = []
         if self._redo:  # only now, so that a failed repair loses nothing more
-            if self._fits(record.geometry):
+            if self._fits(record.level0):
                 with suppress(DamagedStoreError):
                     drawn = self._store[record.id].outlines
             if self._old and (lost := sorted({*self._old.sets} - {*self._rules.sets})):
@@ -192,7 +192,7 @@ class SlideTask:
         return None if self._redo or self.sets else self._old
 
     def _skip(self, record: SlideRecord) -> SlideOutcome | None:
-        self._read_outlines(record.geometry)
+        self._read_outlines(record.level0)
         limit = record.sampling and record.sampling.regions
         if limit and self._outlines is not None and outlines_digest(self._outlines) != limit:
             raise SlideError(f"It is in the store with the rows of other outlines. {ELSEWHERE}")
@@ -224,9 +224,7 @@ class SlideTask:
     def _survey(self, stain: StainChoice) -> Survey:
         rules, old = self._rules, self._old
         # A repair keeps the µm/px that the slide was given the first time.
-        fallback = rules.mpp or (
-            old.geometry.mpp[0] if old and old.geometry.mpp_overridden else None
-        )
+        fallback = rules.mpp or (old.level0.mpp[0] if old and old.level0.mpp_overridden else None)
         with self._clock("reading"):
             self._stamp, self._fingerprint = self.source.stamp(), self.source.fingerprint()
             if old is None and not self._redo:
@@ -244,9 +242,7 @@ class SlideTask:
         if old and self._extends() and (grid := rules.grid_in(old)):
             name, self._sampling = grid
             with suppress(DamagedStoreError):  # then the same survey gives them again
-                centers = np.rint(self._store[old.id].array(name) * old.geometry.mpp).astype(
-                    np.int64
-                )
+                centers = np.rint(self._store[old.id].array(name) * old.level0.mpp).astype(np.int64)
                 return survey(slide, self._sampling.stride_um, stain, self._clock, centers=centers)
         if rules.regions_only and not self._outlines:
             raise SlideError("It has no usable outlines, which --regions-only needs.")

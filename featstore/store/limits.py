@@ -15,10 +15,11 @@ _PICTURES = {"mask": (), "thumbnail": (3,)}  # what follows height and width in 
 def slide_fault(record: SlideRecord, space: FeatureSpace) -> str | None:
     """Why the slide's arrays cannot be what the record says, if they cannot."""
     wanted: dict[str, tuple[tuple[int, int], str]] = {}
-    for grid in (CENTERS, *record.grids) if record.sets or record.rows else ():
-        if grid not in record.arrays:
+    for grid in (CENTERS, *record.grids) if record.rows else ():
+        if grid not in record.arrays and (record.positions or record.grids):
             return f"its record lists no {grid} array"
-        wanted[grid] = (record.arrays[grid].shape[0], 2), "float64"
+        rows = record.rows if grid == CENTERS else record.arrays[grid].shape[0]
+        wanted[grid] = (rows, 2), "float64"
     for name in space.sets.keys() & record.sets:
         wanted[name] = (wanted[record.grid_of(name)][0][0], space.sets[name].dim), "float16"
     for name, array in record.arrays.items():

@@ -14,6 +14,7 @@ from pydantic import (
     TypeAdapter,
 )
 
+from featstore.errors import StoreError
 from featstore.store.set_names import SetName
 from featstore.store.sketch import Sketch
 from featstore.store.space import FeatureSpace, StainMethod, Stains
@@ -135,7 +136,10 @@ class SlideRecord(Frozen):
     fingerprint: str
     stamp: str | None = None
     """A digest of the files' sizes and times. While it holds, a rerun need not read them."""
-    geometry: Geometry
+    geometry: Geometry | None
+    """`None` for vectors that were imported without µm/px."""
+    positions: bool = True
+    """False for vectors that were imported without coordinates, which have no centres."""
     sampling: Sampling | None = None
     """Of the first grid, which has every set that `grids` does not list."""
     grids: dict[GridName, Grid] = Field(default_factory=dict)
@@ -155,7 +159,16 @@ class SlideRecord(Frozen):
 
     @property
     def rows(self) -> int:
-        return self.arrays[CENTERS].shape[0] if CENTERS in self.arrays else 0
+        """Of the first grid. Vectors without positions have no centres, and only that grid."""
+        first = CENTERS if CENTERS in self.arrays else next(iter(self.sets), None)
+        return self.arrays[first].shape[0] if first else 0
+
+    @property
+    def level0(self) -> Geometry:
+        """The geometry of a slide that `extract` made, which always has one."""
+        if self.geometry is None:
+            raise StoreError(f"Slide {self.id} was imported, so its µm/px is unknown.")
+        return self.geometry
 
     @property
     def sets(self) -> list[str]:

@@ -72,7 +72,8 @@ def rows_in_region(slide: StoredSlide, region: str, min_fraction: float = 0.0) -
     centers = slide.centers
     rows = inside(outlines, centers)
     if min_fraction and rows.any():
-        half = slide.finest_side_um / 2 / np.array(slide.record.geometry.mpp)
+        slide.require_positions("--min-region-fraction", patch_size=True)
+        half = slide.finest_side_um / 2 / slide.mpp
         area = shapely.union_all([shape(outline.geometry) for outline in outlines])
         rows[rows] = _covered(area, centers[rows], half) >= min_fraction - _ROUNDING
     return rows

@@ -6,7 +6,7 @@ from copy import copy
 import numpy as np
 from numpy.typing import DTypeLike
 
-from featstore.errors import DamagedStoreError, UnknownNameError
+from featstore.errors import DamagedStoreError, StoreError, UnknownNameError
 from featstore.storage.files import METADATA, Files
 from featstore.store import arrays, documents
 from featstore.store.compatibility import one_set
@@ -42,7 +42,7 @@ class StoredSlide:
         return f"<StoredSlide {self.id!r}: {len(self)} rows>"
 
     def __len__(self) -> int:
-        return self.record.arrays[self._grid].shape[0] if self.record.rows else 0
+        return self.record.arrays[self._grid].shape[0] if self.has_positions else self.record.rows
 
     @property
     def id(self) -> str:
@@ -58,9 +58,19 @@ class StoredSlide:
         return [name for name in self.space.names if name in self.record.arrays]
 
     @property
+    def has_positions(self) -> bool:
+        """False for vectors that were imported without coordinates, and for an empty slide."""
+        return CENTERS in self.record.arrays
+
+    @property
     def centers(self) -> np.ndarray:
-        """(N, 2) float64: x, y of the locations of its first grid, in level-0 pixels."""
-        return self.array(self._grid) if len(self) else np.empty((0, 2))
+        """(N, 2) float64: x, y of its first grid's locations in level-0 pixels; NaN if unknown."""
+        return self.array(self._grid) if self.has_positions else np.full((len(self), 2), np.nan)
+
+    @property
+    def mpp(self) -> np.ndarray:
+        """(2,) µm/px of level 0 along x and y; NaN if unknown."""
+        return np.array(self.record.geometry.mpp if self.record.geometry else (np.nan, np.nan))
 
     @property
     def sampling(self) -> Sampling | None:
@@ -70,9 +80,23 @@ class StoredSlide:
 
     @property
     def finest_side_um(self) -> float:
-        """The side of the smallest patch that lies on `centers`."""
+        """The side of the smallest patch that lies on `centers`; NaN if unknown."""
         own = [name for name in self.feature_sets if self.record.grid_of(name) == self._grid]
-        return min(self.space.sets[name].side_um for name in own or self.space.sets)
+        recipes = [self.space.sets[name] for name in own or self.space.sets]
+        return float(np.min([np.nan if recipe.nominal else recipe.side_um for recipe in recipes]))
+
+    def require_positions(self, purpose: str, *, patch_size: bool = False) -> None:
+        """Refuse a `purpose` that needs the rows' positions, and perhaps the patches' size."""
+        if len(self) and not self.has_positions:
+            lacking, way = "coordinates", "files that have `coords`"
+        elif patch_size and np.isnan(self.finest_side_um / self.mpp).any():
+            lacking, way = "the size of its patches", "it with --patch-size, --scale and --mpp"
+        else:
+            return
+        raise StoreError(
+            f"Slide {self.id} in {self._files.name} was imported without {lacking}, which "
+            f"{purpose} needs. Import {way} into a new store."
+        )
 
     def centers_of(self, name: str | float) -> np.ndarray:
         """(N, 2) float64 centres of a feature set. Row i of its features has centre i."""

@@ -22,7 +22,7 @@ MAX_DIM = 2**16
 MAX_PATCH_PX = 2**16
 
 _TARGET_TOLERANCE = 2e-3  # two machines' fits of one target image differ in the last digits
-_COMPARED_APART = ("encoder", "weights", "int8_ranges", "stain_target")
+_COMPARED_APART = ("encoder", "weights", "int8_ranges", "stain_target", "nominal")
 _TITLES = {
     "mpp": "µm/px",
     "patch_px": "patch size",
@@ -76,10 +76,16 @@ class Recipe(_Complete):
     stain: StainMethod | None = None
     stain_target: Stains | None = None
     numbers: Literal["float", "int8"] = "float"
+    nominal: tuple[Literal["mpp", "patch_px"], ...] = ()
+    """Those of the two that an import did not state. Their values only hold the place."""
 
     @property
     def side_um(self) -> float:
         return self.mpp * self.patch_px
+
+    def describe_patches(self) -> str:
+        size = "unknown size" if "patch_px" in self.nominal else f"{self.patch_px} px"
+        return f"{size} at {'unknown' if 'mpp' in self.nominal else format(self.mpp, 'g')} µm/px"
 
     def describe_encoder(self) -> str:
         return f"{self.encoder} (weights {self.weights[:12]})" if self.weights else self.encoder

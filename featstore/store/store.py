@@ -195,8 +195,8 @@ class Store(Catalog):
         self,
         slide_id: str,
         *,
-        centers: ArrayLike,
-        mpp: float,
+        centers: ArrayLike | None,
+        mpp: float | None,
         features: Mapping[str, ArrayLike],
         patient: str | None = None,
         origin: str | None = None,
@@ -210,9 +210,9 @@ class Store(Catalog):
         slide_id
             An id that the store does not have yet.
         centers
-            (N, 2) x, y of the locations, in level-0 pixels.
+            (N, 2) x, y of the locations, in level-0 pixels. `None` if they are unknown.
         mpp
-            Microns per pixel of level 0.
+            Microns per pixel of level 0, or `None`.
         features
             (N, D) for each feature set of the store, by name.
         patient, origin
@@ -305,6 +305,8 @@ class Store(Catalog):
 
     def set_outlines(self, slide_id: str, outlines: Sequence[Outline]) -> None:
         """Replace all outlines of a finished slide."""
+        if outlines:
+            self[slide_id].require_positions("an outline")
         writing.set_outlines(self._files, self[slide_id].record, outlines)
         if not self._files.exists(f"slides/{slide_key(slide_id)}/{METADATA}"):  # just removed
             self._files.delete(f"outlines/{slide_key(slide_id)}")

@@ -18,20 +18,21 @@ _FLOAT16 = np.finfo(np.float16)
 def checked_slide(
     slide_id: str,
     space: FeatureSpace,
-    centers: ArrayLike,
-    mpp: float,
+    centers: ArrayLike | None,
+    mpp: float | None,
     features: Mapping[str, ArrayLike],
     patient: str | None,
     origin: str | None,
     fingerprint: str | None,
 ) -> tuple[SlideRecord, dict[str, np.ndarray]]:
     """The record and the arrays to commit, or an error that says what does not fit."""
-    xy = np.asarray(centers, dtype=np.float64)
-    if xy.ndim != 2 or xy.shape[1] != 2 or not np.isfinite(xy).all():
+    xy = None if centers is None else np.asarray(centers, dtype=np.float64)
+    if xy is not None and (xy.ndim != 2 or xy.shape[1] != 2 or not np.isfinite(xy).all()):
         raise SettingsError(
             f"Slide {slide_id}: centers must be finite x, y pairs of shape (N, 2); got {xy.shape}."
         )
-    if len(xy) > MAX_ROWS:
+    count = len(np.atleast_1d(next(iter(features.values()), ()) if xy is None else xy))
+    if count > MAX_ROWS:
         raise SettingsError(f"Slide {slide_id} has over {MAX_ROWS:,} rows. Add it in parts.")
     given = {parse_set_name(name): rows for name, rows in features.items()}
     if given.keys() != space.sets.keys():
@@ -40,23 +41,36 @@ def checked_slide(
             f"Give them for each of the store's feature sets: {', '.join(space.names)}."
         )
     values = {
-        name: _as_float16(rows, (len(xy), space.sets[name].dim), f"Slide {slide_id} at {name}")
+        name: _as_float16(rows, (count, space.sets[name].dim), f"Slide {slide_id} at {name}")
         for name, rows in given.items()
     }
-    checksums = {name: arrays.checksum(rows) for name, rows in values.items() if len(xy)}
+    checksums = {name: arrays.checksum(rows) for name, rows in values.items() if count}
     try:
         record = SlideRecord(
             id=slide_id,
-            status="done" if len(xy) else "empty",
+            status="done" if count else "empty",
             fingerprint=fingerprint or documents.digest(checksums or slide_id),
-            geometry=Geometry(mpp=(mpp, mpp)),
+            geometry=None if mpp is None else Geometry(mpp=(mpp, mpp)),
+            positions=xy is not None,
             patient=patient,
             origin=origin,
         )
     except ValidationError as error:
         first = error.errors()[0]
         raise SettingsError(f"Slide {slide_id}, {first['loc'][0]}: {first['msg']}.") from error
-    return record, ({"centers": xy, **values} if len(xy) else {})
+    if not count:
+        return record, {}
+    return record, values if xy is None else {"centers": xy, **values}
+
+
+def grid_step(points: np.ndarray) -> float:
+    """The usual distance from one of the (N, 2) points to the next; 0 if there is only one."""
+    from scipy.spatial import KDTree
+
+    points = np.unique(points, axis=0)
+    if len(points) < 2:
+        return 0.0
+    return float(np.median(KDTree(points).query(points, k=[2], p=np.inf)[0]))
 
 
 def _as_float16(rows: ArrayLike, shape: tuple[int, int], where: str) -> np.ndarray:

@@ -39,7 +39,7 @@ def location_table(slides: Sequence[StoredSlide]) -> "pandas.DataFrame":
     owner = np.repeat(np.arange(len(slides)), counts)
     starts = np.cumsum([0, *counts])
     centers = np.concatenate([np.empty((0, 2)), *(slide.centers for slide in slides)])
-    microns = centers * np.reshape([slide.record.geometry.mpp for slide in slides], (-1, 2))[owner]
+    microns = centers * np.reshape([slide.mpp for slide in slides], (-1, 2))[owner]
     columns = {
         "slide": pandas.Categorical([slide.id for slide in slides])[owner],
         "row": np.arange(len(owner)) - starts[owner],

@@ -142,7 +142,9 @@ def export(as_json: bool, **options: Any) -> None:
 @click.command("import")
 @click.argument("folder", metavar="DIR")
 @click.option(
-    "--format", required=True, type=click.Choice(["clam", "trident", "stamp"], case_sensitive=False)
+    "--format",
+    required=True,
+    type=click.Choice(["clam", "trident", "stamp", "vectors"], case_sensitive=False),
 )
 @click.option("--store", required=True, metavar="STORE", help="The store to make or add to.")
 @click.option("--encoder", metavar="NAME", help="The model that made the features.")
@@ -152,7 +154,7 @@ def export(as_json: bool, **options: Any) -> None:
 @click.option(
     "--coords",
     type=click.Choice(["level0", "um", "patch"]),
-    help="The unit in older STAMP files: level-0 pixels, microns, or pixels at --scale.",
+    help="For older STAMP files and vectors: level-0 pixels, microns, or pixels at --scale.",
 )
 @click.option("--slide-table", metavar="TABLE", help="Each slide's `mpp` and `patient`.")
 @restore_option

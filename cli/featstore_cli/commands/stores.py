@@ -25,7 +25,7 @@ def info(store: str, as_json: bool) -> None:
     for name in found.feature_sets:
         recipe = found.space.sets[name]
         lines.append(
-            f"{name:>{width}}: {recipe.patch_px} px at {recipe.mpp:g} µm/px, {recipe.dim} "
+            f"{name:>{width}}: {recipe.describe_patches()}, {recipe.dim} "
             f"dimensions from {recipe.describe_encoder()}, "
             f"stain normalisation: {recipe.stain or 'unknown'}"
         )

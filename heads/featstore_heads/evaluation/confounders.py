@@ -48,13 +48,13 @@ def confounders(tested: Tested) -> dict[str, Confounder]:
 
 def _resolutions(subjects: Sequence[Subject]) -> dict[str, str]:
     """Resolutions that lie within 2% of the next count as one."""
-    mpp = {subject.id: math.prod(subject.slide.record.geometry.mpp) ** 0.5 for subject in subjects}
+    mpp = {s.id: math.sqrt(np.nan_to_num(s.slide.mpp).prod()) for s in subjects}
     values = np.unique(list(mpp.values()))
     names: dict[float, str] = {}
     for run in np.split(values, np.flatnonzero(values[1:] > 1.02 * values[:-1]) + 1):
         ends = dict.fromkeys(f"{value:.3g}" for value in (run[0], run[-1]))
         names |= dict.fromkeys(run.tolist(), f"{'–'.join(ends)} µm/px")
-    return {slide: names[value] for slide, value in mpp.items()}
+    return {slide: names[value] if value else "unknown" for slide, value in mpp.items()}
 
 
 def _stratified_folds(subjects: Sequence[Subject], labels: np.ndarray) -> list[np.ndarray]:

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from featstore.storage.outputs import OutputKind
 from featstore.store import StoredSlide
+from featstore.store.vectors import grid_step
 from featstore_heads.data.selection import Selection, grids_of
 from featstore_heads.settings import ENSEMBLE
 
@@ -34,10 +35,12 @@ def colours(probabilities: np.ndarray, centre: float = 0.5) -> np.ndarray:
 
 def cell_size(slide: StoredSlide, centers: np.ndarray) -> np.ndarray:
     """The x, y size in level-0 pixels that one location stands for: the step of its grid."""
-    mpp, sampling = np.array(slide.record.geometry.mpp), slide.sampling
+    mpp, sampling = slide.mpp, slide.sampling
     if sampling:
         return sampling.stride_um / mpp
     side = slide.finest_side_um / mpp
+    if np.isnan(side).any():
+        return np.full(2, grid_step(centers) or 1.0)
     steps = np.concatenate([np.diff(np.unique(axis)) for axis in centers.T])
     # Vectors made elsewhere may have any grid, or none.
     step = float(np.median(steps)) if len(steps) else 0
@@ -54,8 +57,10 @@ def panels(
     """The tissue if there is a thumbnail, then one picture per (N,) `values` of the `rows`.
 
     Each shows the part of the slide that has locations, and is at most `side` pixels across.
-    White is at the probability `centre`.
+    White is at the probability `centre`. A slide without positions has no pictures.
     """
+    if not slide.has_positions:
+        return {}
     views = grids_of(slide, rows.sets)
     centers = {sets: view.centers for sets, view in views.items()}
     cells = {sets: cell_size(view, centers[sets]) for sets, view in views.items()}
@@ -68,7 +73,7 @@ def panels(
     ground = np.full((height, width, 3), 225, np.uint8)
     thumbnail, thumbnail_mpp = slide.thumbnail, slide.record.thumbnail_mpp
     if thumbnail is not None and thumbnail_mpp:
-        shrink = np.array(slide.record.geometry.mpp) / thumbnail_mpp
+        shrink = slide.mpp / thumbnail_mpp
         pictures["tissue"] = Image.fromarray(thumbnail).transform(
             (width, height),
             Image.Transform.EXTENT,

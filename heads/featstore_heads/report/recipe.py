@@ -44,8 +44,8 @@ def describe_region(region: str, min_fraction: float) -> str:
 
 def _features(made: Recipe) -> str:
     return (
-        f"{made.dim:,} dimensions from {made.describe_encoder()}, on patches of {made.patch_px} px "
-        f"at {made.mpp:g} µm/px"
+        f"{made.dim:,} dimensions from {made.describe_encoder()}, "
+        f"on patches of {made.describe_patches()}"
     )
 
 

@@ -107,6 +107,8 @@ class ScoreFiles:
         with batch.open(), ThreadPoolExecutor(_WRITERS) as pool:
 
             def add(slide: StoredSlide, scored: Scored) -> None:
+                if not slide.has_positions:
+                    return
                 key = slide_key(slide.id)
                 page = locations.picture(slide, scored, classes)
                 squares = locations.geojson(slide, scored, classes)

@@ -15,6 +15,7 @@ from featstore.storage.outputs import write_whole
 from featstore.store.compatibility import require_same_features
 from featstore.store.regions import TISSUE
 from featstore.tables.label_tables import TableFiles, table_paths
+from featstore.text import some
 from featstore_heads import tables
 from featstore_heads.data.selection import missing_sets, select_rows
 from featstore_heads.data.sources import Stores, gather_slides, open_stores, recorded_patients
@@ -122,6 +123,8 @@ def score(
     labels, slide_table = table_paths(labels), table_paths(slide_table)
     places = [saved.location, *(store.location for store in opened)]
     files.check(slides, [*labels, *slide_table, *places], report=bool(labels))
+    if heatmaps and (unplaced := [name for name, s in slides.items() if not s.has_positions]):
+        _warn(f"No heatmaps of slides imported without coordinates: {some(unplaced)}.", log)
     rule = choose_rule(saved, slides, region)
     if min_region_fraction is None:
         min_region_fraction = manifest.settings.min_region_fraction

@@ -41,13 +41,13 @@ def _columns(outcome: Outcome, sets: SetGroup, classes: Sequence[str]) -> dict[s
 def location_rows(slide: StoredSlide, outcome: Outcome, classes: Sequence[str]) -> list[tables.Row]:
     """`row` is the location's place in its grid, and `x`, `y` its centre in level-0 pixels.
 
-    The cells of a set that lies on another grid are empty.
+    The cells of a set that lies on another grid are empty, and so are unknown positions.
     """
     shown = classes[tables.shown_class(outcome.pooled[ENSEMBLE])]
     blank = dict.fromkeys(["slide", "row", "x", "y", "probability", *outcome.rows.sets])
     found = []
     for sets, rows in outcome.rows.grids.items():
-        x, y = slide.centers_of(sets[0])[rows].T
+        x, y = np.where(slide.has_positions, slide.centers_of(sets[0])[rows].T, np.array(None))
         columns = {"row": rows, "x": x, "y": y} | _columns(outcome, sets, classes)
         found += [
             {**blank, "slide": slide.id, **dict(zip(columns, cells, strict=True)), "class": shown}
@@ -95,7 +95,8 @@ def _squares(
     measurements = zip(*(values.tolist() for values in columns.values()), strict=True)
     centers = slide.centers
     ring = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1), (-1, -1)]) / 2
-    places = centers[outcome.rows.grids[sets]] - slide.record.geometry.bounds_origin
+    geometry = slide.record.geometry
+    places = centers[outcome.rows.grids[sets]] - (geometry.bounds_origin if geometry else 0)
     squares = (places[:, None] + ring * heatmap.cell_size(slide, centers)).round(1).tolist()
     return [
         {

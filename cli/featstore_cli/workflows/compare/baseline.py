@@ -71,4 +71,4 @@ def finetuned(
 
 def _microns(subject: Subject) -> np.ndarray:
     slide, (rows,) = subject.slide, subject.rows.grids.values()
-    return np.rint(slide.centers[rows] * slide.record.geometry.mpp).astype(int)
+    return np.rint(slide.centers[rows] * slide.mpp).astype(int)
