@@ -40,3 +40,8 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{minutes} min" if minutes < 100 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def capitalised(text: str) -> str:
+    """For the start of a sentence. `str.capitalize` would turn AUC into Auc."""
+    return text[:1].upper() + text[1:]

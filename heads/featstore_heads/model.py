@@ -15,6 +15,7 @@ from featstore.store.models import Contents, ModelFiles
 from featstore.store.set_names import SetName
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.settings import Settings
+from featstore_heads.tasks import TASKS, Classification, Task
 from featstore_heads.trainers.interface import Tensors
 
 Document = TypeVar("Document", bound=BaseModel)
@@ -26,7 +27,8 @@ class Manifest(Contents):
     written_by: str
     head: str
     settings: Settings
-    classes: list[str] = Field(min_length=2)
+    task_name: str = Field(default=Classification.name, alias="task")
+    classes: list[str]
     positive: str | None
     sets: list[SetName] = Field(min_length=1, validation_alias=AliasChoices("sets", "scales"))
     """Version 1 calls them scales."""
@@ -38,11 +40,16 @@ class Manifest(Contents):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        sizes = {len(part) for d in self.decisions.values() for part in (d.slopes, d.offsets)}
-        fits = self.region in self.decisions and sizes == {len(self.classes)}
+        if self.task_name not in TASKS:
+            raise ValueError("its task is unknown")
+        fits = self.region in self.decisions and all(map(self.task.fits, self.decisions.values()))
         if not fits or set(self.sets) != set(self.space.sets):
             raise ValueError("its feature sets, classes and thresholds do not fit together")
         return self
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self.task_name](self.settings.target, tuple(self.classes))
 
 
 def weights_name(kind: str, set_name: str, fold: str) -> str:
@@ -54,7 +61,7 @@ def pack_tensors(tensors: Tensors) -> bytes:
 
 
 def seal(document: BaseModel) -> bytes:
-    return models.seal(document.model_dump(mode="json"))
+    return models.seal(document.model_dump(mode="json", by_alias=True))
 
 
 def unseal(data: bytes, kind: type[Document]) -> Document:

@@ -200,7 +200,7 @@ def test_a_slide_without_the_models_region_is_refused(outlined, regional, newcom
 
 def test_the_detector_stands_in_for_outlines(outlined, regional, trained, tmp_path):
     found = regional.results.detection
-    areas = {way: levels["slide"].value for way, levels in found.auc.items()}
+    areas = {way: levels["slide"].value for way, levels in found.by_rule.items()}
     assert areas["outlined"] == regional.auc["ensemble"]["slide"]
     assert areas["detected"] > 0.95 > 0.85 > areas["tissue"]
     assert found.dice > 0.9

@@ -97,7 +97,7 @@ def test_a_region_and_its_detector_apply_to_each_grid(tmp_path):
     for slide in cohort.store:
         cohort.store.set_outlines(slide, [cohorts.top_rows(1)])
     trained = cohort.train(tmp_path / "model", region="Tumour")
-    assert list(trained.results.detection.auc["detected"]) == ["slide"]
+    assert list(trained.results.detection.by_rule["detected"]) == ["slide"]
     _, rows = scored(trained.model, cohort.store, tmp_path)
     assert len(rows) == PATIENTS * 5 * cohorts.WIDTH and column(rows, "y").max() < STEP
     _, rows = scored(trained.model, cohort.store, tmp_path, region="auto")

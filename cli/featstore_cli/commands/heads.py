@@ -186,7 +186,10 @@ def _say_table(rows: dict[str, dict[str, "Estimate"]]) -> None:
 
 
 def _say_results(results: "Results") -> None:
+    from featstore_heads.evaluation.classification import ClassificationMetrics
+
     metrics, levels = results.metrics, results.levels
+    assert isinstance(metrics, ClassificationMetrics)
     of = f"for {results.positive}" if results.positive else "of each class against the rest"
     say(f"AUC {of}{', mean of folds' if metrics.pooled_auc else ''}, with 95% intervals:")
     _say_table({name: {at: f[at] for at in levels if at in f} for name, f in metrics.auc.items()})
@@ -206,7 +209,9 @@ def _say_results(results: "Results") -> None:
             }
         )
     if results.detection:
-        ways = (f"{way} {found['slide'].value:.3f}" for way, found in results.detection.auc.items())
+        ways = (
+            f"{way} {found['slide'].value:.3f}" for way, found in results.detection.by_rule.items()
+        )
         say(f"Slide AUC by region: {', '.join(ways)}")
     for caution in results.cautions:
         say(f"Caution: {caution}")

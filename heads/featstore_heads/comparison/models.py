@@ -25,8 +25,7 @@ from featstore_heads.data.sources import Stores, gather_slides, open_stores
 from featstore_heads.model import Model, weights_name
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE, PathLike
-from featstore_heads.tables import class_columns
-from featstore_heads.trainers import BUILT_IN, choose_head
+from featstore_heads.trainers import BUILT_IN
 from featstore_heads.trainers.interface import predict
 
 
@@ -99,7 +98,7 @@ def held_out(path: Path, title: str, stores: Sequence[Store]) -> MethodPredictio
     if stores:
         folds = _with_locations(model, folds, stores)
     ordered = [sorted(own, key=lambda case: case.subject.id) for own in folds.values()]
-    return MethodPredictions(title, model.manifest.classes, ordered)
+    return MethodPredictions(title, model.manifest.task, ordered)
 
 
 def _unreadable(path: Path) -> ModelError:
@@ -110,29 +109,17 @@ def _unreadable(path: Path) -> ModelError:
 
 
 def _read_predictions(table: Path, model: Model) -> Iterator[tuple[str, HeldOutCase]]:
-    classes, members = model.manifest.classes, by_cell({m.id: m for m in model.roster.slides})
+    task, members = model.manifest.task, by_cell({m.id: m for m in model.roster.slides})
     copies = {member.fingerprint: f"slide {member.id}" for member in model.roster.slides}
-    labels = by_cell({name: label for label, name in enumerate(classes)})
     with table.open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
             member = members[unescape(row["slide"])]
             person = patient_key(member.patient) if member.patient else copies[member.fingerprint]
+            target, cluster = task.read_target(row), member.cluster or person
             slide = HeldOutSlide(
-                member.id,
-                member.fingerprint,
-                labels[unescape(row["label"])],
-                person,
-                member.cluster or person,
+                member.id, member.fingerprint, target.label, person, cluster, target.value
             )
-            if len(classes) == 2:
-                columns = {name: name for name in model.manifest.sets}
-                chances = {
-                    k: float(row[c]) for k, c in (columns | {ENSEMBLE: "probability"}).items()
-                }
-                pooled = {name: np.array([1 - chance, chance]) for name, chance in chances.items()}
-            else:  # the table has every class's probability for the ensemble alone
-                pooled = {ENSEMBLE: np.array([float(row[c]) for c in class_columns(classes)])}
-            outcome = Outcome(Selection({}), {}, pooled)
+            outcome = Outcome(Selection({}), {}, task.read_scores(row, model.manifest.sets))
             yield f"r{row.get('repeat', 1)}f{row['fold']}", HeldOutCase(slide, outcome)
 
 
@@ -144,7 +131,7 @@ def _with_locations(
         raise ModelError(f"{model.name} has a head of its own, {made.head}. Leave out --store.")
     own = [store for store in stores if not made.space.differences(store.space, made.sets)]
     slides = gather_slides(own)[0] if own else {}
-    head = choose_head(made.head)
+    head = made.task.head(made.head)
     scored: dict[str, list[HeldOutCase]] = {}
     for fold, cases in folds.items():
         heads = {s: head.load(model.tensors(weights_name("heads", s, fold))) for s in made.sets}

@@ -11,9 +11,18 @@ import numpy as np
 from featstore.errors import FeatstoreError
 from featstore.store.set_names import ordered_sets
 from featstore.text import some
-from featstore_heads.evaluation.summary import Tested, bootstrap_of, has_level, items, measure, pool
+from featstore_heads.evaluation.intervals import Statistic
+from featstore_heads.evaluation.summary import (
+    Tested,
+    bootstrap_of,
+    fold_items,
+    has_level,
+    items,
+    pool,
+)
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE
+from featstore_heads.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class HeldOutSlide:
     label: int
     person: str
     cluster: str
+    value: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class MethodPredictions:
     """One method's held-out predictions: for each fold, its slides in the order of their ids."""
 
     title: str
-    classes: Sequence[str]
+    task: Task
     folds: Sequence[Sequence[HeldOutCase]]
 
 
@@ -124,13 +134,17 @@ def tabulate(
     tested = {name: cast(Tested, entry.folds) for name, entry in entries.items()}
     bootstrap = bootstrap_of(cast(Tested, first.folds), seed)
     cells, pooled, measured = [], [], {}
+
+    def measure(folds: Tested, scale: str, level: str) -> Statistic:
+        return first.task.measure.statistic(fold_items(folds, scale, level, bootstrap), bootstrap)
+
     for name, entry in entries.items():
         outcome = entry.folds[0][0].outcome
         for level, scales in (("patch", outcome.locations), ("slide", outcome.pooled)):
             for scale in (own for own in scales if has_level(tested[name], own, level)):
-                measured[name, scale, level] = measure(tested[name], scale, level, bootstrap).auc
+                measured[name, scale, level] = measure(tested[name], scale, level)
         for scale in outcome.pooled:
-            found = measure(pool(tested[name]), scale, "slide", bootstrap).auc.estimate()
+            found = measure(pool(tested[name]), scale, "slide").estimate()
             pooled.append(Cell(name, None, scale, "slide", found.value, found.low, found.high))
     for (name, scale, level), statistic in measured.items():
         auc = statistic.estimate()
@@ -148,10 +162,10 @@ def tabulate(
                 gain, p = difference.gain, difference.p
                 cells.append(Cell(name, versus, scale, level, gain.value, gain.low, gain.high, p))
     labels = {case.subject.id: case.subject.label for fold in first.folds for case in fold}
-    counts = np.bincount(list(labels.values()), minlength=len(first.classes)).tolist()
+    counts = np.bincount(list(labels.values()), minlength=len(first.task.classes)).tolist()
     return AucTable(
         cohort,
-        dict(zip(first.classes, counts, strict=True)),
+        dict(zip(first.task.classes, counts, strict=True)),
         len(first.folds),
         {name: entry.title for name, entry in entries.items()},
         [*ordered_sets({cell.scale for cell in cells} - {ENSEMBLE}), ENSEMBLE],
@@ -169,8 +183,8 @@ def _require_paired(a: MethodPredictions, b: MethodPredictions) -> None:
         return some(sorted({slide.id for slide in ours ^ theirs}))
 
     ours, theirs = cases(a), cases(b)
-    if list(a.classes) != list(b.classes):
-        problem = f"their classes are {', '.join(a.classes)} and {', '.join(b.classes)}"
+    if a.task.classes != b.task.classes:
+        problem = f"their classes are {', '.join(a.task.classes)} and {', '.join(b.task.classes)}"
     elif slides := differing({slide for slide, _ in ours}, {slide for slide, _ in theirs}):
         problem = f"their slides, labels or patients differ ({slides})"
     elif ours != theirs:

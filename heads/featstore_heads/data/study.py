@@ -1,8 +1,10 @@
 """The slides, rows and labels of one experiment."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.identity.keys import KeyFiles, Keys
@@ -33,6 +35,7 @@ class Subject:
     site: str | None
     origin: str | None
     identity: Identity
+    value: tuple[float, ...] = ()
 
     @property
     def id(self) -> str:
@@ -56,6 +59,11 @@ class Subject:
     @property
     def has_all_tissue(self) -> bool:
         return isinstance(select_rows(self.slide, self.rows.sets, TISSUE, 0), Selection)
+
+
+def targets_of(subjects: Iterable[Subject]) -> np.ndarray:
+    """(N,) classes, (N, 1) measurements, or (N, 2) times and events."""
+    return np.array([subject.value or subject.label for subject in subjects])
 
 
 @dataclass(frozen=True)
@@ -117,6 +125,7 @@ def subjects_of(
             found.site or sites.get(slide),
             origins.get(slide),
             identities[slide],
+            found.value,
         )
         for slide, found in sorted(cohort.slides.items())
     ]
@@ -132,15 +141,19 @@ def assemble(
     key: KeyFiles | None = None,
     independent: bool = False,
     sets_named: bool = False,
+    match: Callable[..., Cohort] = match_labels,
 ) -> Study:
-    """Labelled slides that lack one of `sets` are left out only if the user named the sets."""
+    """Labelled slides that lack one of `sets` are left out only if the user named the sets.
+
+    `match` is the task's way to read the target.
+    """
     first, *others = stores
     for store in others:
         require_same_features(first, store, sets)
     slides, rowless = gather_slides(stores)
     recorded = recorded_patients(slides.values())
     origins, sites = slide_origins(stores)
-    cohort = match_labels(slides, source, patients=recorded, origins=origins)
+    cohort = match(slides, source, patients=recorded, origins=origins)
     patients = match_patients(slides, source, patients=recorded, origins=origins)
     keys = Keys(key, (store.location for store in stores))
     identities = identify(slides, sets, patients, origins, keys, independent=independent)

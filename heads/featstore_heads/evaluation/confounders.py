@@ -3,13 +3,15 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from pydantic import model_serializer
 
 from featstore.validated import Frozen
-from featstore_heads.data.study import Subject
+from featstore_heads.data.study import Subject, targets_of
+from featstore_heads.evaluation.measure import Measure
 from featstore_heads.evaluation.summary import Tested
-from featstore_heads.metrics import auc
 from featstore_heads.outcomes import mean
 
 
@@ -18,13 +20,18 @@ class Stratum(Frozen):
 
     name: str
     slides: list[int]
-    auc: float | None
+    measure: str
+    value: float | None
+
+    @model_serializer
+    def _named_as_its_measure(self) -> dict[str, Any]:
+        return {"name": self.name, "slides": self.slides, self.measure: self.value}
 
 
 class Confounder(Frozen):
-    """`alone` is the slide AUC of each stratum's class shares, with no features at all.
+    """`alone` is the measure by slide of each stratum's mean target, with no features at all.
 
-    `within` is the mean of the strata's AUCs, weighted by their positive-negative pairs.
+    `within` is the mean of the strata's values, each with the weight that the measure gives it.
     """
 
     strata: list[Stratum]
@@ -32,7 +39,7 @@ class Confounder(Frozen):
     within: float | None
 
 
-def confounders(tested: Tested) -> dict[str, Confounder]:
+def confounders(tested: Tested, measure: Measure, classes: int) -> dict[str, Confounder]:
     """For the site and the resolution, where the slides differ in them."""
     subjects = list({case.subject.id: case.subject for cases in tested for case in cases}.values())
     ways = {
@@ -40,7 +47,7 @@ def confounders(tested: Tested) -> dict[str, Confounder]:
         "resolution": _resolutions(subjects),
     }
     return {
-        name: _measure(tested, subjects, strata)
+        name: _measure(tested, subjects, strata, measure, classes)
         for name, strata in ways.items()
         if len(set(strata.values())) > 1
     }
@@ -67,31 +74,38 @@ def _stratified_folds(subjects: Sequence[Subject], labels: np.ndarray) -> list[n
     return [test for test in tests if not test.all() and set(labels[test]) == set(labels)]
 
 
-def _measure(tested: Tested, subjects: Sequence[Subject], of: Mapping[str, str]) -> Confounder:
+def _measure(
+    tested: Tested,
+    subjects: Sequence[Subject],
+    of: Mapping[str, str],
+    measure: Measure,
+    classes: int,
+) -> Confounder:
     seen = defaultdict(list)
     for case in (case for cases in tested for case in cases):
-        seen[case.subject.id].append(case.probabilities)
-    probabilities = np.stack([mean(seen[subject.id]) for subject in subjects])
-    classes = probabilities.shape[1]
-    labels = np.array([subject.label for subject in subjects])
+        seen[case.subject.id].append(case.prediction)
+    scores = np.stack([mean(seen[subject.id]) for subject in subjects])
+    labels, targets = np.array([subject.label for subject in subjects]), targets_of(subjects)
     names, places = np.unique([of[subject.id] for subject in subjects], return_inverse=True)
-
-    def counts(mask: np.ndarray) -> np.ndarray:
-        cells = places[mask] * classes + labels[mask]
-        return np.bincount(cells, minlength=len(names) * classes).reshape(-1, classes)
 
     alone = []
     tests = [np.isin(list(seen), [case.subject.id for case in cases]) for cases in tested]
     for test in _stratified_folds(subjects, labels) if tests[0].all() else tests:
-        known = counts(~test)
-        shares = (known + known.sum(axis=0) / known.sum()) / (known.sum(axis=1, keepdims=True) + 1)
-        alone.append(auc(labels[test], shares[places[test]]))
+        if measure.is_defined(targets[test]):
+            known = measure.ideal_scores(targets[~test])
+            sums = np.zeros((len(names), known.shape[1]))
+            np.add.at(sums, places[~test], known)
+            sizes = np.bincount(places[~test], minlength=len(names))[:, None]
+            means = (sums + known.mean(axis=0)) / (sizes + 1)
+            alone.append(measure.exact(targets[test], means[places[test]]))
 
     strata, weights = [], []
-    for place, own in enumerate(counts(np.ones(len(labels), bool))):
-        area = auc(labels[places == place], probabilities[places == place]) if own.all() else None
-        strata.append(Stratum(name=str(names[place]), slides=own.tolist(), auc=area))
-        weights.append(0 if area is None else own.sum() ** 2 - (own**2).sum())
-    areas = [stratum.auc or 0 for stratum in strata]
-    within = float(np.average(areas, weights=weights)) if any(weights) else None
-    return Confounder(strata=strata, alone=float(np.mean(alone or 0.5)), within=within)
+    for place, name in enumerate(names.tolist()):
+        own = places == place
+        weights.append(measure.weight(targets[own]))
+        value = measure.exact(targets[own], scores[own]) if weights[-1] else None
+        slides = np.bincount(labels[own], minlength=classes).tolist()
+        strata.append(Stratum(name=name, slides=slides, measure=measure.name, value=value))
+    values = [stratum.value or 0 for stratum in strata]
+    within = float(np.average(values, weights=weights)) if any(weights) else None
+    return Confounder(strata=strata, alone=float(np.mean(alone or measure.chance)), within=within)

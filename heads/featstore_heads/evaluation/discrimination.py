@@ -2,23 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from featstore_heads import metrics
 from featstore_heads.evaluation.intervals import Bootstrap, Statistic
+from featstore_heads.evaluation.measure import Items, Measure
 
 _POOLED_BINS = 1024
-
-
-class Items(NamedTuple):
-    """One fold's patches, slides or patients: (N,) labels, (N, K) scores, (N,) cluster numbers."""
-
-    labels: np.ndarray
-    scores: np.ndarray
-    clusters: np.ndarray
 
 
 class Discrimination(NamedTuple):
@@ -28,6 +21,33 @@ class Discrimination(NamedTuple):
     @staticmethod
     def mean(classes: Iterable["Discrimination"]) -> "Discrimination":
         return Discrimination(*map(Statistic.mean, zip(*classes, strict=True)))
+
+
+@dataclass(frozen=True)
+class Auc(Measure):
+    """With more than two `classes`, the mean of each class against the rest."""
+
+    classes: int
+
+    name, title, chance, telling = "auc", "AUC", 0.5, 0.65
+    levels = ("patch", "slide", "patient")
+
+    def exact(self, targets: np.ndarray, scores: np.ndarray) -> float:
+        return metrics.auc(targets, scores)
+
+    def statistic(self, folds: Iterable[Items], bootstrap: Bootstrap) -> Statistic:
+        return Discrimination.mean(by_class(folds, bootstrap).values()).auc
+
+    def weight(self, targets: np.ndarray) -> float:
+        """The pairs of different classes, in a group that has every class."""
+        counts = np.bincount(targets, minlength=self.classes)
+        return float(counts.sum() ** 2 - (counts**2).sum()) if counts.all() else 0
+
+    def ideal_scores(self, targets: np.ndarray) -> np.ndarray:
+        return np.eye(self.classes)[targets]
+
+    def is_defined(self, targets: np.ndarray) -> bool:
+        return len(np.unique(targets)) > 1
 
 
 class _Fold(NamedTuple):

@@ -2,31 +2,37 @@
 
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, SerializeAsAny, SerializerFunctionWrapHandler, model_serializer
 
 from featstore.validated import Frozen
-from featstore_heads.evaluation.confounders import Confounder, confounders
-from featstore_heads.evaluation.decision import Decision
+from featstore_heads.evaluation.confounders import Confounder
 from featstore_heads.evaluation.intervals import Estimate
-from featstore_heads.evaluation.summary import LEVELS, Metrics, Tested, summarise
-from featstore_heads.labels import Cohort
+from featstore_heads.evaluation.summary import Metrics, Table
 
 
 class Detection(Frozen):
-    """The ensemble's AUC by region rule and level, on the `slides` that have all their tissue.
+    """The ensemble's measure by region rule and level, on the `slides` that have all their tissue.
 
     `detector_auc` and `dice` compare the detector with the outlines, as means over slides.
     """
 
     slides: int
-    auc: dict[str, dict[str, Estimate]]
+    measure: str
+    by_rule: Table[Estimate]
     detector_auc: float | None
     dice: float
+
+    @model_serializer(mode="wrap")
+    def _named_as_its_measure(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = dump(self)
+        return {fields.pop("measure"): fields.pop("by_rule")} | fields
 
 
 class Results(Frozen):
     """`fold_slides` counts each test fold's slides by class. `threshold` is for new slides."""
 
+    task: str
+    measure: str
     slides: int
     patients: int | None
     classes: list[str]
@@ -35,7 +41,7 @@ class Results(Frozen):
     left_out: dict[str, str]
     fold_slides: list[list[int]]
     threshold: float | None
-    metrics: Metrics
+    metrics: SerializeAsAny[Metrics]
     confounders: dict[str, Confounder]
     detection: Detection | None = None
     independent: bool = False
@@ -43,45 +49,34 @@ class Results(Frozen):
     cautions: list[str] = Field(default_factory=list)
 
     @property
-    def auc(self) -> dict[str, dict[str, float]]:
+    def estimates(self) -> Table[Estimate]:
+        """The task's measure, as means over the test folds."""
+        return getattr(self.metrics, self.measure)
+
+    def values(self, name: str) -> Table[float]:
+        """A table of `metrics` without its intervals. It is empty if the task has no such table."""
+        return {
+            column: {level: estimate.value for level, estimate in levels.items()}
+            for column, levels in getattr(self.metrics, name, {}).items()
+        }
+
+    @property
+    def auc(self) -> Table[float]:
         """Means over the test folds, by feature set or ensemble and then by level."""
-        return _values(self.metrics.auc)
+        return self.values("auc")
 
     @property
-    def pooled_auc(self) -> dict[str, dict[str, float]]:
+    def pooled_auc(self) -> Table[float]:
         """Of all test folds ranked together. Empty for an external validation."""
-        return _values(self.metrics.pooled_auc)
+        return self.values("pooled_auc")
 
     @property
-    def levels(self) -> tuple[str, ...]:
+    def levels(self) -> list[str]:
         """Those worth showing: by patient says nothing new if each patient has one slide."""
-        return LEVELS if self.patients and self.patients < self.slides else LEVELS[:2]
+        levels = list(next(iter(self.estimates.values())))
+        return levels if self.patients and self.patients < self.slides else levels[:-1]
 
     def to_json(self) -> dict[str, Any]:
-        headline = {"slides": self.slides, "auc": self.auc, "pooled_auc": self.pooled_auc}
-        return headline | self.model_dump(mode="json")
-
-
-def _values(table: dict[str, dict[str, Estimate]]) -> dict[str, dict[str, float]]:
-    return {
-        column: {level: estimate.value for level, estimate in levels.items()}
-        for column, levels in table.items()
-    }
-
-
-def evaluate(tested: Tested, cohort: Cohort, region: str, decision: Decision, seed: int) -> Results:
-    subjects = {case.subject.id: case.subject for cases in tested for case in cases}.values()
-    known = any(subject.patient for subject in subjects)
-    labels = [[case.subject.label for case in cases] for cases in tested]
-    return Results(
-        slides=len(subjects),
-        patients=len({subject.cluster for subject in subjects}) if known else None,
-        classes=list(cohort.classes),
-        positive=cohort.positive,
-        region=region,
-        left_out=dict(sorted(cohort.left_out.items())),
-        fold_slides=[[own.count(k) for k in range(len(cohort.classes))] for own in labels],
-        threshold=decision.threshold,
-        metrics=summarise(tested, cohort.classes, seed),
-        confounders=confounders(tested),
-    )
+        names = (self.measure, f"pooled_{self.measure}")
+        headline = {name: self.values(name) for name in names if hasattr(self.metrics, name)}
+        return {"slides": self.slides} | headline | self.model_dump(mode="json")

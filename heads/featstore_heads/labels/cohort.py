@@ -9,11 +9,15 @@ from featstore.text import some
 
 @dataclass(frozen=True)
 class LabelledSlide:
-    """`label` is a place in the cohort's `classes`. A patient or site is spelled one way only."""
+    """`label` is a place in the cohort's `classes`. A patient or site is spelled one way only.
+
+    `value` is a target that is not a class: a measurement, or a time and an event.
+    """
 
     label: int
     patient: str | None = None
     site: str | None = None
+    value: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

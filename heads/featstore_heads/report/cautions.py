@@ -7,12 +7,14 @@ from featstore.text import some
 from featstore_heads.data.study import Study, pretraining_overlap
 from featstore_heads.evaluation.results import Results
 from featstore_heads.settings import ENSEMBLE, Settings
+from featstore_heads.tasks import Task
 
 _FEW_PER_FOLD = 3
-_TELLING_AUC = 0.65
 
 
-def training_cautions(study: Study, ask: Settings, results: Results, *, saved: bool) -> list[str]:
+def training_cautions(
+    study: Study, task: Task, ask: Settings, results: Results, *, saved: bool
+) -> list[str]:
     found = []
     if seen := pretraining_overlap(study):
         found.append(
@@ -45,7 +47,7 @@ def training_cautions(study: Study, ask: Settings, results: Results, *, saved: b
         )
     if not saved:
         found.append("This classifier cannot be saved without a pickle, so the model lacks it.")
-    return found + result_cautions(results)
+    return found + result_cautions(task, results)
 
 
 def _assumptions(study: Study, ask: Settings) -> list[str]:
@@ -71,17 +73,17 @@ def _assumptions(study: Study, ask: Settings) -> list[str]:
 
 
 def result_cautions(
-    results: Results, *, unlike: int = 0, trained_region: str | None = None
+    task: Task, results: Results, *, unlike: int = 0, trained_region: str | None = None
 ) -> list[str]:
-    found = []
+    found, measure = [], task.measure
     for name, confounder in results.confounders.items():
-        pooled = results.auc[ENSEMBLE]["slide"]
-        if confounder.alone >= _TELLING_AUC and (confounder.within or 0) < pooled:
+        pooled = results.estimates[ENSEMBLE]["slide"].value
+        if confounder.alone >= measure.telling and (confounder.within or 0) < pooled:
             within = "unknown" if confounder.within is None else f"{confounder.within:.3f}"
             found.append(
-                f"The {name} alone gives a slide AUC of {confounder.alone:.3f}, so the pooled "
-                f"{pooled:.3f} may reflect the {name} and not the label. "
-                f"Within one {name} the AUC is {within}."
+                f"The {name} alone gives a slide {measure.title} of {confounder.alone:.3f}, so the "
+                f"pooled {pooled:.3f} may reflect the {name} and not the label. "
+                f"Within one {name} the {measure.title} is {within}."
             )
     if unlike:
         found.append(

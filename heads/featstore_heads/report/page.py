@@ -123,7 +123,7 @@ def _worst(
     ranked = defaultdict(list)
     for own in seen.values():
         label = own[0].subject.label
-        ranked[label].append((np.mean([case.probabilities[label] for case in own]), own))
+        ranked[label].append((np.mean([case.prediction[label] for case in own]), own))
     places = [
         (place, probability, own)
         for entries in ranked.values()

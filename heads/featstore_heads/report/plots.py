@@ -11,7 +11,8 @@ import numpy as np
 
 from featstore.store.set_names import set_title
 from featstore_heads import metrics
-from featstore_heads.evaluation.summary import Case, Tested, calibrated, items
+from featstore_heads.evaluation.classification import calibrated
+from featstore_heads.evaluation.summary import Case, Tested, items
 from featstore_heads.settings import ENSEMBLE
 from featstore_heads.trainers.interface import Curve
 
@@ -107,7 +108,7 @@ def _guide(y: np.ndarray) -> Line:
 def calibration_plot(cases: Sequence[Case]) -> Plot:
     """Observed against predicted shares, in bins that hold equally many predictions."""
     labels = np.array([case.subject.label for case in cases])
-    raw = np.stack([case.probabilities for case in cases])
+    raw = np.stack([case.prediction for case in cases])
     evaluated = list(metrics.evaluated_classes(raw.shape[1]))
     truth = np.eye(raw.shape[1])[labels][:, evaluated].ravel()
     count = int(np.clip(len({case.subject.id for case in cases}) // 10, 2, 10))

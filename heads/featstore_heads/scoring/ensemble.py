@@ -16,7 +16,7 @@ from featstore_heads.evaluation.decision import Decision
 from featstore_heads.model import Model, weights_name
 from featstore_heads.outcomes import Outcome, detected_rows, mean
 from featstore_heads.settings import AUTO
-from featstore_heads.trainers import BUILT_IN, choose_head
+from featstore_heads.trainers import BUILT_IN
 from featstore_heads.trainers.interface import Head, Predictor, predict
 from featstore_heads.trainers.linear import Linear
 
@@ -58,7 +58,7 @@ class Ensemble:
                 f"{model.name} was trained with a head of your own, {manifest.head!r}. In Python, "
                 "give `score` that head as `head=`."
             )
-        self._head = head or choose_head(manifest.head)
+        self._head = head or manifest.task.head(manifest.head)
         try:
             novelty.distance(model.reference, {s: self._blank(s)[0] for s in manifest.sets})
         except (KeyError, ValueError) as error:
@@ -103,7 +103,7 @@ class Ensemble:
         if name in self._loaded:
             return self._loaded[name]
         head = self._head if kind == "heads" else Linear()
-        classes = len(self._model.manifest.classes) if kind == "heads" else 2
+        classes = self._model.manifest.task.outputs if kind == "heads" else 2
         try:  # a received model may hold any tensors under a checksum that is right
             loaded = head.load(tensors := self._model.tensors(name))
             fits = predict(loaded, self._blank(set_name)).probabilities.shape == (1, classes)

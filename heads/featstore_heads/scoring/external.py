@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from featstore.text import some
 from featstore_heads.data.study import Subject
-from featstore_heads.evaluation.results import Results, evaluate
+from featstore_heads.evaluation.results import Results
 from featstore_heads.evaluation.summary import Case
 from featstore_heads.labels import Cohort
 from featstore_heads.model import Manifest
@@ -44,8 +44,8 @@ def overlap_cautions(overlaps: Mapping[str, Overlap]) -> list[str]:
     ]
 
 
-def too_few_strangers(labelled: Sequence[Overlap]) -> str:
-    need = "It needs slides of two classes that training never saw."
+def too_few_strangers(labelled: Sequence[Overlap], needs: str) -> str:
+    need = f"It needs {needs} that training never saw."
     if not (seen := sum(bool(found.seen) for found in labelled)):
         return need
     return f"Training had {seen:,} of the {len(labelled):,} slides, or their patients. {need}"
@@ -61,11 +61,15 @@ def validate(
     *,
     independent: bool,
 ) -> tuple[Results, str]:
-    """The results and their report. The subjects must be of two classes or more."""
+    """The results and their report. The subjects must have what the task `needs`."""
     cases = [Case(s, scored[s.id].outcome, scored[s.id].decision) for s in subjects]
-    results = evaluate([cases], cohort, rule, cases[0].decision, manifest.settings.seed)
+    results = manifest.task.evaluate(
+        [cases], cohort, rule, cases[0].decision, manifest.settings.seed
+    )
     unlike = sum(scored[subject.id].distance > 1 for subject in subjects)
-    cautions = cautions + result_cautions(results, unlike=unlike, trained_region=manifest.region)
+    cautions = cautions + result_cautions(
+        manifest.task, results, unlike=unlike, trained_region=manifest.region
+    )
     if independent:
         cautions.insert(
             0, "That these patients were not in training is the user's word (--independent)."

@@ -18,6 +18,7 @@ from featstore_heads.report import heatmap
 from featstore_heads.scoring import locations
 from featstore_heads.scoring.ensemble import Scored
 from featstore_heads.settings import PathLike
+from featstore_heads.tasks import Task
 
 AddSlide = Callable[[StoredSlide, Scored], None]
 
@@ -70,7 +71,7 @@ class ScoreFiles:
 
     @contextmanager
     def open(
-        self, slides: Iterable[str], classes: Sequence[str], rows: Sequence[tables.Row]
+        self, slides: Iterable[str], task: Task, rows: Sequence[tables.Row]
     ) -> Iterator[AddSlide]:
         """Yields the function that takes each scored slide. The block fills `rows`, the scores.
 
@@ -82,12 +83,12 @@ class ScoreFiles:
             table = (
                 files.enter_context(tables.whole_file(self.locations)) if self.locations else None
             )
-            add_heatmap = files.enter_context(self._heatmap_writer(slides, classes))
+            add_heatmap = files.enter_context(self._heatmap_writer(slides, task))
 
             def add(slide: StoredSlide, scored: Scored) -> None:
                 add_heatmap(slide, scored)
                 if table:
-                    own = locations.location_rows(slide, scored.outcome, classes)
+                    own = locations.location_rows(slide, scored.outcome, task)
                     tables.append_rows(table, own, header=not rows)
 
             yield add
@@ -98,7 +99,7 @@ class ScoreFiles:
             self.report.unlink()
 
     @contextmanager
-    def _heatmap_writer(self, slides: Iterable[str], classes: Sequence[str]) -> Iterator[AddSlide]:
+    def _heatmap_writer(self, slides: Iterable[str], task: Task) -> Iterator[AddSlide]:
         """Compressing a PNG takes longer than scoring its slide, so other threads do that."""
         if self.heatmaps is None:
             yield lambda slide, scored: None
@@ -110,8 +111,8 @@ class ScoreFiles:
                 if not slide.has_positions:
                     return
                 key = slide_key(slide.id)
-                page = locations.picture(slide, scored, classes)
-                squares = locations.geojson(slide, scored, classes)
+                page = locations.picture(slide, scored, task)
+                squares = locations.geojson(slide, scored, task)
 
                 def write() -> None:
                     batch.write(f"{key}.png", heatmap.png(page))

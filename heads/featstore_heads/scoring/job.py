@@ -19,10 +19,10 @@ from featstore.text import some
 from featstore_heads import tables
 from featstore_heads.data.selection import missing_sets, select_rows
 from featstore_heads.data.sources import Stores, gather_slides, open_stores, recorded_patients
-from featstore_heads.data.study import label_source, subjects_of
+from featstore_heads.data.study import label_source, subjects_of, targets_of
 from featstore_heads.evaluation.results import Results
-from featstore_heads.labels import Cohort, match_labels, match_patients
-from featstore_heads.model import Manifest, Model
+from featstore_heads.labels import Cohort, match_patients
+from featstore_heads.model import Model
 from featstore_heads.progress import Clock
 from featstore_heads.scoring.ensemble import Ensemble, Scored
 from featstore_heads.scoring.external import (
@@ -34,7 +34,8 @@ from featstore_heads.scoring.external import (
 from featstore_heads.scoring.files import ScoreFiles
 from featstore_heads.scoring.overlap import Overlap, find_overlap
 from featstore_heads.scoring.region_rule import choose_rule, refusal
-from featstore_heads.settings import AUTO, ENSEMBLE, Log, PathLike, silent
+from featstore_heads.settings import AUTO, Log, PathLike, silent
+from featstore_heads.tasks import Task
 from featstore_heads.trainers.interface import Head
 from featstore_heads.training.job import TrainResult
 
@@ -114,7 +115,7 @@ def score(
     """
     trained = model if isinstance(model, TrainResult) else None
     saved = Model(model.model if isinstance(model, TrainResult) else model)
-    manifest, opened = saved.manifest, open_stores(stores)
+    manifest, task, opened = saved.manifest, saved.manifest.task, open_stores(stores)
     for store in opened:
         require_same_features(saved, store, manifest.sets)
     damage: dict[str, str] = {}
@@ -143,9 +144,7 @@ def score(
             sheet,
         )
         if labels:
-            cohort = match_labels(
-                slides, source, classes=manifest.classes, patients=patients, origins=origins
-            )
+            cohort = task.match(slides, source, patients=patients, origins=origins)
         absent = match_patients({m.id for m in saved.roster.slides} - slides.keys(), source)
         patients = match_patients(slides, source, patients=patients, origins=origins)
     patients = {s: code.patient for s in slides if (code := tcga_barcode(s))} | patients
@@ -185,7 +184,7 @@ def score(
     )
     rows: list[tables.Row] = []
     clock, kept = Clock(len(wanted), "slides", log), {}
-    with files.open(slides, manifest.classes, rows) as write:
+    with files.open(slides, task, rows) as write:
         for name, positions in wanted.items():
             slide, overlap = slides[name], overlaps[name]
             try:
@@ -197,7 +196,7 @@ def score(
                 refused[name] = str(error)
                 _warn(str(error), log)
                 continue
-            rows.append(_row(name, scored, manifest, rule, patients.get(name), cohort, overlap))
+            rows.append(_row(name, scored, task, rule, patients.get(name), cohort, overlap))
             if cohort and name in cohort.slides:
                 kept[name] = scored
             clock.advance()
@@ -214,8 +213,9 @@ def score(
         log(cohort.summary())
         used = {name: scored.outcome.rows for name, scored in kept.items()}
         subjects = subjects_of(cohort, slides, used, origins, sites, identities)
-        if len({subject.label for subject in subjects}) < 2:
-            withheld = " ".join(cautions) or too_few_strangers([overlaps[name] for name in kept])
+        if not task.measure.is_defined(targets_of(subjects)):
+            found_in = [overlaps[name] for name in kept]
+            withheld = " ".join(cautions) or too_few_strangers(found_in, task.needs)
             log(f"No external validation. {withheld}")
         else:
             validation, page = validate(
@@ -248,15 +248,13 @@ def _warn(message: str, log: Log) -> None:
 def _row(
     name: str,
     scored: Scored,
-    manifest: Manifest,
+    task: Task,
     rule: str,
     patient: str | None,
     cohort: Cohort | None,
     overlap: Overlap,
 ) -> tables.Row:
-    pooled, classes = scored.outcome.pooled, manifest.classes
-    row = {"slide": name} | tables.probability_cells(pooled)
-    row |= tables.decision_cells(pooled[ENSEMBLE], scored.decision, classes)
+    row = {"slide": name} | task.score_cells(scored.outcome.pooled, scored.decision)
     row |= {"locations": len(scored.outcome.rows), "region": rule}
     if rule == AUTO:
         row["region_found"] = scored.region_found
@@ -266,5 +264,5 @@ def _row(
         "patient": patient,
     }
     if cohort:
-        row["label"] = classes[cohort.slides[name].label] if name in cohort.slides else None
+        row |= task.target_cells(cohort.slides.get(name))
     return row

@@ -1,7 +1,6 @@
-"""Per-location probabilities as table rows, as a picture and as GeoJSON for QuPath."""
+"""Per-location scores as table rows, as a picture and as GeoJSON for QuPath."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,14 @@ from PIL import Image
 
 from featstore.storage.outputs import text_kind
 from featstore.store import StoredSlide
+from featstore.text import capitalised
 from featstore_heads import tables
 from featstore_heads.data.selection import SetGroup
 from featstore_heads.outcomes import Outcome, mean
 from featstore_heads.report import heatmap
 from featstore_heads.scoring.ensemble import Scored
 from featstore_heads.settings import ENSEMBLE
+from featstore_heads.tasks import Task
 
 GEOJSON = text_kind(
     "a heatmap that `score` wrote",
@@ -24,72 +25,69 @@ GEOJSON = text_kind(
 )
 
 _PANEL_PX = 640
-_UNLIKE = "This slide is unlike the training slides. Its probabilities may not be reliable."
+_UNLIKE = "This slide is unlike the training slides. Its {} may not be reliable."
 
 
-def _columns(outcome: Outcome, sets: SetGroup, classes: Sequence[str]) -> dict[str, np.ndarray]:
-    """The (N,) probabilities under each heading, for the sets of one grid and their mean."""
-    shown = tables.shown_class(outcome.pooled[ENSEMBLE])
+def _columns(outcome: Outcome, sets: SetGroup, task: Task) -> dict[str, np.ndarray]:
+    """The (N,) scores under each heading, for the sets of one grid and their mean."""
+    shown = task.shown(outcome.pooled[ENSEMBLE])
     together = mean(outcome.locations[name] for name in sets)
-    columns = {"probability": together[:, shown]}
+    columns = {task.column: together[:, shown]}
     columns |= {name: outcome.locations[name][:, shown] for name in sets}
-    if len(classes) > 2:
-        columns |= zip(tables.class_columns(classes), together.T, strict=True)
+    columns |= task.location_columns(together)
     return {name: values.astype(float).round(6) for name, values in columns.items()}
 
 
-def location_rows(slide: StoredSlide, outcome: Outcome, classes: Sequence[str]) -> list[tables.Row]:
+def location_rows(slide: StoredSlide, outcome: Outcome, task: Task) -> list[tables.Row]:
     """`row` is the location's place in its grid, and `x`, `y` its centre in level-0 pixels.
 
     The cells of a set that lies on another grid are empty, and so are unknown positions.
     """
-    shown = classes[tables.shown_class(outcome.pooled[ENSEMBLE])]
-    blank = dict.fromkeys(["slide", "row", "x", "y", "probability", *outcome.rows.sets])
+    shared = task.location_cells(outcome.pooled[ENSEMBLE])
+    blank = dict.fromkeys(["slide", "row", "x", "y", task.column, *outcome.rows.sets])
     found = []
     for sets, rows in outcome.rows.grids.items():
         x, y = np.where(slide.has_positions, slide.centers_of(sets[0])[rows].T, np.array(None))
-        columns = {"row": rows, "x": x, "y": y} | _columns(outcome, sets, classes)
+        columns = {"row": rows, "x": x, "y": y} | _columns(outcome, sets, task)
         found += [
-            {**blank, "slide": slide.id, **dict(zip(columns, cells, strict=True)), "class": shown}
+            {**blank, "slide": slide.id, **dict(zip(columns, cells, strict=True)), **shared}
             for cells in zip(*(values.tolist() for values in columns.values()), strict=True)
         ]
     return found
 
 
-def _centre(scored: Scored) -> float:
-    """The probability that is drawn white. With several classes there is no threshold."""
-    return 0.5 if scored.decision.threshold is None else scored.decision.threshold
-
-
-def picture(slide: StoredSlide, scored: Scored, classes: Sequence[str]) -> Image.Image:
+def picture(slide: StoredSlide, scored: Scored, task: Task) -> Image.Image:
     """The tissue, and a panel for each feature set and for the ensemble."""
-    outcome, centre = scored.outcome, _centre(scored)
-    shown = tables.shown_class(outcome.pooled[ENSEMBLE])
-    values = {name: found[:, shown] for name, found in outcome.locations.items()}
+    outcome, scale = scored.outcome, task.colour_scale(scored.decision)
+    shown = task.shown(outcome.pooled[ENSEMBLE])
+    values = {name: scale.fraction(found[:, shown]) for name, found in outcome.locations.items()}
     captions = {name: f"{name}: {found[shown]:.2f}" for name, found in outcome.pooled.items()}
+    centre, title = scale.fraction(scale.centre), task.title(shown)
     panels = heatmap.panels(slide, outcome.rows, values, _PANEL_PX, centre)
-    key = f"Probability of {classes[shown]} in {slide.id}"
-    if scored.decision.threshold is not None:
-        key += f". White is the threshold, {centre:.2f}"
-    return heatmap.sheet(panels, captions, key, centre, _UNLIKE if scored.distance > 1 else None)
+    key = f"{capitalised(title)} in {slide.id}"
+    if scale.centre_name:
+        key += f". White is {scale.centre_name}, {scale.centre:.2f}"
+    warning = _UNLIKE.format(task.plural) if scored.distance > 1 else None
+    return heatmap.sheet(panels, captions, key, centre, warning)
 
 
-def geojson(slide: StoredSlide, scored: Scored, classes: Sequence[str]) -> bytes:
+def geojson(slide: StoredSlide, scored: Scored, task: Task) -> bytes:
     """One square per location, with those of the densest grid on top."""
     grids = scored.outcome.rows.grids
-    features = [square for sets in grids for square in _squares(slide, scored, sets, classes)]
+    features = [square for sets in grids for square in _squares(slide, scored, sets, task)]
     collection = {"type": "FeatureCollection", "features": features}
     return json.dumps(collection, separators=(",", ":")).encode()
 
 
 def _squares(
-    slide: StoredSlide, scored: Scored, sets: SetGroup, classes: Sequence[str]
+    slide: StoredSlide, scored: Scored, sets: SetGroup, task: Task
 ) -> list[dict[str, Any]]:
     """QuPath measures from the corner of the scanned area."""
     outcome, slide = scored.outcome, slide.on_grid_of(sets[0])
-    shown, columns = tables.shown_class(outcome.pooled[ENSEMBLE]), _columns(outcome, sets, classes)
-    colours = heatmap.colours(columns["probability"], _centre(scored)).tolist()
-    columns = {f"probability of {classes[shown]}": columns.pop("probability")} | columns
+    shown, columns = task.shown(outcome.pooled[ENSEMBLE]), _columns(outcome, sets, task)
+    scale, scores = task.colour_scale(scored.decision), columns.pop(task.column)
+    colours = heatmap.colours(scale.fraction(scores), scale.fraction(scale.centre)).tolist()
+    columns = {task.title(shown): scores} | columns
     if scored.distance > 1:
         columns["unlike_training"] = np.ones(len(colours), int)
     measurements = zip(*(values.tolist() for values in columns.values()), strict=True)

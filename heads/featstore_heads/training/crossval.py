@@ -18,6 +18,7 @@ from featstore_heads.data.study import Study, Subject
 from featstore_heads.model import pack_tensors, seal, unseal, weights_name
 from featstore_heads.progress import Clock
 from featstore_heads.settings import Log
+from featstore_heads.tasks import Task
 from featstore_heads.trainers.interface import Curve, Head, Job, Prediction, Predictor, predict
 from featstore_heads.trainers.linear import Linear
 from featstore_heads.training.array_file import ArrayFile, Layout
@@ -101,6 +102,7 @@ def _splitter(
 @dataclass(frozen=True)
 class CrossValidation:
     study: Study
+    task: Task
     folds: Sequence[Fold]
     head: Head
     detect: bool
@@ -185,13 +187,13 @@ class CrossValidation:
             if fold.repeat == 1 and fold.test[index]:
                 yield f"mean{index}", mean_row(bag.of(stored))
 
-    def _check(self, probabilities: np.ndarray, rows: int, slide: str) -> None:
-        shape = (rows, len(self.study.cohort.classes))
-        if probabilities.shape != shape or not (abs(probabilities.sum(axis=1) - 1) < 0.01).all():
+    def _check(self, outputs: np.ndarray, rows: int, slide: str) -> None:
+        shape = (rows, self.task.outputs)
+        wrong_shape = f"they must have shape {shape}, not {outputs.shape}"
+        if problem := wrong_shape if outputs.shape != shape else self.task.output_problem(outputs):
             raise FeatstoreError(
-                f"The {self.head.name} head gave no valid probabilities for slide {slide}: they "
-                f"must have shape {shape}, not {probabilities.shape}, and be finite and sum to 1 "
-                "in each row. Check the head, or try --head linear."
+                f"The {self.head.name} head gave no valid {self.task.plural} for slide {slide}: "
+                f"{problem}. Check the head, or try --head linear."
             )
 
     def _finished(self, set_name: str, fold: str) -> Fitted | None:

@@ -15,12 +15,12 @@ from featstore_heads.data.folds import (
     Fold,
     FoldError,
     groups_of,
-    missing_class,
     require_ids,
     rotate,
 )
 from featstore_heads.data.study import Subject
 from featstore_heads.settings import SplitBy
+from featstore_heads.tasks import Task
 
 FOLDS = "folds.csv"
 
@@ -40,7 +40,7 @@ def fold_rows(subjects: Sequence[Subject], folds: Sequence[Fold]) -> list[tables
 
 
 def read_folds(
-    path: Path, subjects: Sequence[Subject], classes: Sequence[str], split_by: SplitBy
+    path: Path, subjects: Sequence[Subject], task: Task, split_by: SplitBy
 ) -> list[Fold]:
     """The folds in a table or a model, refused if they leak or lack a class."""
     require_ids(subjects, split_by)
@@ -68,7 +68,7 @@ def read_folds(
                 "--folds-from to make new folds."
             )
         folds += _repeat(repeat, [cells[subject.id] for subject in subjects])
-    problem = _leak(subjects, folds, split_by) or missing_class(subjects, classes, folds)
+    problem = _leak(subjects, folds, split_by) or task.fold_problem(subjects, folds)
     if problem:
         raise FoldError(
             f"The folds in {path} cannot be used: {problem}. Correct the table or --split-by, or "

@@ -9,13 +9,14 @@ import numpy as np
 from featstore.store.regions import TISSUE
 from featstore_heads.data.folds import Fold
 from featstore_heads.data.selection import Selection, SetGroup, grids_of
-from featstore_heads.data.study import Study
-from featstore_heads.evaluation.decision import Decision, fit_decision
+from featstore_heads.data.study import Study, targets_of
+from featstore_heads.evaluation.decision import Decision
 from featstore_heads.evaluation.results import Detection
-from featstore_heads.evaluation.summary import Case, Tested, bootstrap_of, has_level, measure
+from featstore_heads.evaluation.summary import Case, Tested, bootstrap_of, fold_items, has_level
 from featstore_heads.metrics import auc
 from featstore_heads.outcomes import Outcome, detected_rows, mean
 from featstore_heads.settings import AUTO, ENSEMBLE
+from featstore_heads.tasks import Task
 from featstore_heads.trainers.interface import Prediction
 from featstore_heads.training.crossval import Fits
 
@@ -32,6 +33,7 @@ class Predictions:
 @dataclass(frozen=True)
 class HeldOut:
     study: Study
+    task: Task
     folds: Sequence[Fold]
     fits: Fits
     detect: bool
@@ -47,10 +49,10 @@ class HeldOut:
             (fold, at) for fold in self.folds for at in np.flatnonzero(fold.validation).tolist()
         ]
         slides = np.array([at for _, at in pairs])
-        labels = np.array([subjects[at].label for at in slides])
+        targets = targets_of(subjects[at] for at in slides)
         pooled = np.stack([self._outcome(fold, at, rule).pooled[ENSEMBLE] for fold, at in pairs])
         by_fold = {
-            fold.name: fit_decision(labels[~fold.test[slides]], pooled[~fold.test[slides]])
+            fold.name: self.task.decide(targets[~fold.test[slides]], pooled[~fold.test[slides]])
             for fold in self.folds
         }
         tested = [
@@ -60,7 +62,7 @@ class HeldOut:
             ]
             for fold in self.folds
         ]
-        return Predictions(tested, by_fold, fit_decision(labels, pooled))
+        return Predictions(tested, by_fold, self.task.decide(targets, pooled))
 
     def slide_means(self) -> dict[str, np.ndarray]:
         """Per feature set, the (N, D) mean vectors of the subjects."""
@@ -76,16 +78,20 @@ class HeldOut:
         if not self.detect:
             return None
         names = dict(zip(self.rules, ("outlined", "detected", "tissue"), strict=True))
-        areas = {}
+        areas, measure = {}, self.task.measure
         for rule, name in names.items():
             whole = [[c for c in own if c.subject.has_all_tissue] for own in by_rule[rule].tested]
-            tested = [own for own in whole if len({case.subject.label for case in own}) > 1]
+            tested = [
+                own for own in whole if measure.is_defined(targets_of(c.subject for c in own))
+            ]
             if not tested:
                 return None
             bootstrap = bootstrap_of(tested, seed)
             areas[name] = {
-                level: measure(tested, ENSEMBLE, level, bootstrap).auc.estimate()
-                for level in ("patch", "slide")
+                level: measure.statistic(
+                    fold_items(tested, ENSEMBLE, level, bootstrap), bootstrap
+                ).estimate()
+                for level in measure.levels[:-1]
                 if has_level(tested, ENSEMBLE, level)
             }
         detector, dice = [], []
@@ -102,7 +108,8 @@ class HeldOut:
                         detector.append(auc(truth, np.stack([1 - inside, inside], axis=1)))
         return Detection(
             slides=len({case.subject.id for own in tested for case in own}),
-            auc=areas,
+            measure=measure.name,
+            by_rule=areas,
             detector_auc=float(np.mean(detector)) if detector else None,
             dice=float(np.mean(dice)),
         )

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,17 +22,17 @@ from featstore.tables.label_tables import TableFiles
 from featstore.units import ScaleChoice
 from featstore.validated import checked
 from featstore_heads import model, novelty, tables
-from featstore_heads.data.folds import Fold, make_folds
+from featstore_heads.data.folds import Fold
 from featstore_heads.data.rows import GB, WORKING_BYTES, memory_budget
 from featstore_heads.data.sources import Stores, open_stores
 from featstore_heads.data.study import Study, assemble, label_source
-from featstore_heads.evaluation.results import Results, evaluate
+from featstore_heads.evaluation.results import Results
 from featstore_heads.evaluation.summary import Tested
 from featstore_heads.outcomes import Outcome
 from featstore_heads.report import training_report
 from featstore_heads.report.cautions import training_cautions
-from featstore_heads.settings import ENSEMBLE, Log, PathLike, Settings, silent
-from featstore_heads.trainers import choose_head
+from featstore_heads.settings import Log, PathLike, Settings, silent
+from featstore_heads.tasks import Classification, Task
 from featstore_heads.trainers.interface import Head, Predictor
 from featstore_heads.training.crossval import CrossValidation, can_detect
 from featstore_heads.training.draft import Draft
@@ -120,6 +120,7 @@ def train(
     columns = (slide_column, patient_column, site_column)
     source = label_source(labels, target, slide_table, columns, positive, ignore_label, sheet)
     budget, draft, opened = memory_budget(memory), Draft(Path(out), target), open_stores(stores)
+    kind: Task = Classification(target)
     study = assemble(
         opened,
         choose_sets(opened[0], sets, scales),
@@ -129,16 +130,18 @@ def train(
         key=key,
         independent=independent,
         sets_named=sets is not None,
+        match=kind.match,
     )
+    kind = replace(kind, classes=study.cohort.classes)
     log(study.cohort.summary())
     if folds_from is None:
-        plan = make_folds(study.subjects, study.cohort.classes, settings)
+        plan = kind.make_folds(study.subjects, settings)
     else:
         path = Path(folds_from).expanduser()
-        plan = read_folds(path, study.subjects, study.cohort.classes, settings.split_by)
+        plan = read_folds(path, study.subjects, kind, settings.split_by)
     made = {"folds": max(fold.number for fold in plan), "repeats": plan[-1].repeat}
     settings = checked(Settings, **settings.model_dump() | made)
-    trainer = choose_head(head, preset, epochs)
+    trainer = kind.head(head, preset, epochs)
     log(_describe(study, settings, trainer))
     if memory is not None and budget < WORKING_BYTES:
         log(f"No rows are kept in memory, but a run may still need {WORKING_BYTES / GB:g} GB.")
@@ -146,8 +149,8 @@ def train(
     # A head given as an object may have changed since an earlier run, and nothing would show it.
     with draft.open(_job(study, plan, settings, head) if isinstance(head, str) else None):
         detect = can_detect(study, plan)
-        fits = CrossValidation(study, plan, trainer, detect, seed, draft).run(budget, log)
-        return _finish(HeldOut(study, plan, fits, detect), settings, trainer, draft)
+        fits = CrossValidation(study, kind, plan, trainer, detect, seed, draft).run(budget, log)
+        return _finish(HeldOut(study, kind, plan, fits, detect), settings, trainer, draft)
 
 
 def _describe(study: Study, settings: Settings, head: Head) -> str:
@@ -162,7 +165,7 @@ def _describe(study: Study, settings: Settings, head: Head) -> str:
 def _job(study: Study, folds: Sequence[Fold], settings: Settings, head: str) -> str:
     """A digest of everything that a fit depends on."""
     subjects = [
-        [s.id, s.label, s.person]
+        [s.id, s.label, *s.value, s.person]
         + [xxhash.xxh3_64_hexdigest(rows.data) for rows in s.rows.grids.values()]
         + [s.slide.record.arrays[name].checksum for name in study.sets]
         for s in study.subjects
@@ -173,13 +176,13 @@ def _job(study: Study, folds: Sequence[Fold], settings: Settings, head: str) -> 
 
 
 def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: Draft) -> TrainResult:
-    study, folds, fits = held_out.study, held_out.folds, held_out.fits
+    study, task, folds, fits = held_out.study, held_out.task, held_out.folds, held_out.fits
     verdicts = {rule: held_out.predictions(rule) for rule in held_out.rules}
     main = verdicts[study.region]
-    results = evaluate(main.tested, study.cohort, study.region, main.decision, settings.seed)
+    results = task.evaluate(main.tested, study.cohort, study.region, main.decision, settings.seed)
     results = results.model_copy(update={"detection": held_out.detection(verdicts, settings.seed)})
     unsaved = {key: fitted.unsaved for key, fitted in fits.items() if fitted.unsaved}
-    cautions = training_cautions(study, settings, results, saved=not unsaved)
+    cautions = training_cautions(study, task, settings, results, saved=not unsaved)
     results = results.model_copy(update={"cautions": cautions})
 
     first = study.stores[0]
@@ -194,8 +197,9 @@ def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: Draft) -> 
         written_by=f"featstore {version('featstore-wsi')}",
         head=head.name,
         settings=settings,
-        classes=list(study.cohort.classes),
-        positive=study.cohort.positive,
+        task=task.name,
+        classes=list(task.classes),
+        positive=task.positive,
         sets=study.sets,
         space=first.space.at(study.sets),
         self_trained=[name for name in study.sets if name in trained],
@@ -206,13 +210,13 @@ def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: Draft) -> 
         files=dict(sorted(weights.items())) | {n: checksum(d) for n, d in files.items()},
     )
 
-    predictions = _prediction_rows(study, folds, main.tested)
+    predictions = _prediction_rows(task, folds, main.tested)
     written = {"predictions.csv": predictions, FOLDS: fold_rows(study.subjects, folds)}
     if settings.repeats > 1:
         written["repeats.csv"] = [
             row | {"repeat": fold.repeat}
             for fold, cases in zip(folds, main.tested, strict=True)
-            for row in _prediction_rows(study, [fold], [cases])
+            for row in _prediction_rows(task, [fold], [cases])
         ]
     curves = {key: fitted.curve for key, fitted in fits.items()}
     page = training_report(manifest, results, study, folds, main.tested, curves, head)
@@ -251,21 +255,20 @@ def _roster(study: Study, folds: Sequence[Fold], verdicts: Mapping[str, Predicti
     return Roster(slides=slides, decisions=decisions)
 
 
-def _prediction_rows(study: Study, folds: Sequence[Fold], tested: Tested) -> list[tables.Row]:
-    """One per slide. With repeats: the mean probability, and the first repeat's fold."""
+def _prediction_rows(task: Task, folds: Sequence[Fold], tested: Tested) -> list[tables.Row]:
+    """One per slide. With repeats: the mean score, and the first repeat's fold."""
     seen = defaultdict(list)
     for fold, cases in zip(folds, tested, strict=True):
         for case in cases:
             seen[case.subject.id].append((fold, case))
-    rows, classes = [], study.cohort.classes
+    rows = []
     for _, own in sorted(seen.items()):
         (fold, case), outcome = own[0], Outcome.average(case.outcome for _, case in own)
         subject = case.subject
         rows.append(
             {"slide": subject.id, "patient": subject.patient, "fold": fold.number}
-            | {"label": classes[subject.label]}
-            | tables.probability_cells(outcome.pooled)
-            | tables.decision_cells(outcome.pooled[ENSEMBLE], case.decision, classes)
+            | task.target_cells(subject)
+            | task.score_cells(outcome.pooled, case.decision)
             | {"locations": len(outcome.rows), "site": subject.site}
         )
     return rows

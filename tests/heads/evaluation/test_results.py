@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import average_precision_score, brier_score_loss, recall_score, roc_auc_score
 
 import featstore_heads
-from featstore_heads.evaluation.results import evaluate
+from featstore_heads.tasks import Task
 from tests.heads import cohorts
 from tests.heads.conftest import draw
 
@@ -80,7 +80,7 @@ def test_a_result_that_rests_on_the_site_and_the_scanner_is_exposed(tmp_path):
     for stratum, (_, own) in zip(
         site.strata, pd.DataFrame(result.predictions).groupby("site"), strict=True
     ):
-        assert stratum.auc == pytest.approx(roc_auc_score(own.label, own.probability))
+        assert stratum.value == pytest.approx(roc_auc_score(own.label, own.probability))
     assert [stratum.name for stratum in resolution.strata] == ["0.253 µm/px", "0.499–0.502 µm/px"]
     assert "The site alone gives" in result.report.read_text(encoding="utf-8")
 
@@ -114,13 +114,13 @@ def test_repeats_are_pooled_one_at_a_time(cohort, tmp_path):
 
 def test_held_out_predictions_do_not_stay_in_memory(tmp_path, monkeypatch):
     made = cohorts.make(tmp_path, list(range(10)) * 3, rows=2000, classes="abcdefghij")
-    held = []
+    held, evaluate = [], Task.evaluate
 
     def evaluate_and_record(*arguments):
         held.append(tracemalloc.get_traced_memory()[0])
         return evaluate(*arguments)
 
-    monkeypatch.setattr("featstore_heads.training.job.evaluate", evaluate_and_record)
+    monkeypatch.setattr(Task, "evaluate", evaluate_and_record)
     tracemalloc.start()
     try:
         made.train(tmp_path / "model", folds=3)

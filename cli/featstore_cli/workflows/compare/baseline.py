@@ -66,7 +66,7 @@ def finetuned(
                 for who in (case.subject for case in cases)
             ]
         )
-    return MethodPredictions(TITLES["finetune"], like.classes, scored)
+    return MethodPredictions(TITLES["finetune"], like.task, scored)
 
 
 def _microns(subject: Subject) -> np.ndarray:

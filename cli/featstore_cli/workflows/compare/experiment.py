@@ -216,7 +216,7 @@ class _Run:
     def _finetune(self, name: str, method: str, like: MethodPredictions) -> MethodPredictions:
         plan, study, recipe = self.plan, self._study(name, method), self.plan.finetune
         classes, split_by = study.cohort.classes, plan.cohorts[name].split_by
-        folds = read_folds(self.root / name / method, study.subjects, classes, split_by)
+        folds = read_folds(self.root / name / method, study.subjects, like.task, split_by)
         shared = len(classes), self.stain, pick_device(plan.device), self.cache
         finetuners = {s: Finetuner(recipe, start, *shared) for s, start in self.imagenet.items()}
         self.budget["finetune"] = (
