@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
-from featstore.encoders.device import pick_device, worker_devices
+from featstore.encoders.device import pick_device
 from featstore.errors import DamagedStoreError, SettingsError, StoreError
+from featstore.extract.distributed.sizing import local_workers
 from featstore.extract.extractor import Extractor
 from featstore.extract.like import Owner, pipelines_like, stride_like
 from featstore.extract.pipeline import EncoderChoices, Pipeline, choose_pipeline
@@ -61,7 +62,7 @@ def extract(
     manifest: PathLike | None = None,
     device: str = "auto",
     precision: str = "auto",
-    workers: int | None = None,
+    workers: int | Literal["auto"] | None = None,
     scheduler: "str | Client | None" = None,
     watch: bool = False,
     settle: float = 10.0,
@@ -108,6 +109,7 @@ def extract(
         `auto`, `cpu`, `cuda` or `cuda:N`; and `auto`, `float32` or `int8`.
     workers, scheduler
         A number of local worker processes; or a Dask scheduler's address, or a Dask client.
+        By default several GPUs get a process each. `auto` gives a GPU up to four.
     watch, settle
         Keep running until `stop`, and read each file once it has stood still for `settle` seconds.
     repair
@@ -173,7 +175,7 @@ def extract(
             restore,
         )
         own_device = int8_device(device) if pipeline.precision == "int8" else device
-        processes = _local_workers(workers, scheduler, own_device)
+        processes = local_workers(workers, scheduler, own_device, [s.size for s in inputs.sources])
         tally = Tally(progress)
         once = [Arrivals(inputs.sources, frozenset())]
         batches = Watch(look, settle, tally).arrivals(stop) if watch else once
@@ -200,15 +202,6 @@ def extract(
     summary.unmatched_annotations = [str(path) for path in inputs.unmatched_annotations]
     summary.seconds = time.monotonic() - started
     return summary
-
-
-def _local_workers(workers: int | None, scheduler: object, device: str) -> int | None:
-    """How many worker processes to start: by default one per GPU, if there are several."""
-    if workers is not None and (workers < 1 or scheduler is not None):
-        raise SettingsError("Give --workers a number from 1, or give --scheduler; not both.")
-    if workers is None and scheduler is None and len(gpus := worker_devices(device)) > 1:
-        return len(gpus)
-    return workers
 
 
 def _start(

@@ -11,7 +11,7 @@ from PIL import Image
 
 import featstore
 from featstore.errors import FeatstoreError, FeatureSpaceError
-from featstore.extract import extract, job
+from featstore.extract import extract
 from featstore.extract.distributed.cluster import local_client
 from tests import oracles, synthetic
 
@@ -111,11 +111,3 @@ def test_a_slide_that_kills_its_worker_fails_alone(outside, archive, tmp_path):
 def test_a_scheduler_that_wants_keys_says_so(outside, archive, tmp_path):
     with pytest.raises(FeatstoreError, match=r"Cannot reach a Dask scheduler.*certificates"):
         extract(archive, tmp_path, scales=10, scheduler=outside[0].scheduler.address)
-
-
-@pytest.mark.parametrize(
-    ("gpus", "device", "workers"), [(4, "auto", 4), (1, "auto", None), (4, "cuda:2", None)]
-)
-def test_several_gpus_get_a_worker_each(monkeypatch, gpus, device, workers):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert job._local_workers(None, None, device) == workers

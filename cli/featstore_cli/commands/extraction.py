@@ -116,7 +116,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     "--workers",
     type=int,
     metavar="N",
-    help="Run in N worker processes.  [default: one per GPU if there are several, else none]",
+    help="Run in N worker processes.  [default: up to four per GPU, none on a CPU]",
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 @click.option("--watch", is_flag=True, help="Keep running, and extract slides as they arrive.")
@@ -143,6 +143,8 @@ def extract(as_json: bool, log_format: str, **options: Any) -> None:
         import featstore.extract
         from featstore_cli.commands.progress import ExtractionLog, JsonLog, progress_bar
 
+        if options["workers"] is None:
+            options["workers"] = "auto"
         run = partial(featstore.extract.extract, **given(options), stop=stop)
         if log_format == "json":
             try:

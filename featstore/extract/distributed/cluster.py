@@ -16,7 +16,7 @@ import dask.config
 from distributed import Client, Future, KilledWorker, LocalCluster
 
 from featstore.encoders.device import worker_devices
-from featstore.encoders.threads import usable_cores
+from featstore.encoders.threads import allowed_cpus, usable_cores
 from featstore.errors import FeatstoreError
 from featstore.extract.distributed.worker import (
     SLIDES_PER_WORKER,
@@ -132,8 +132,10 @@ def cluster_for(
     with ExitStack() as stack:
         if workers:
             client = stack.enter_context(local_client(workers))
-            cores = max(1, usable_cores() // workers)
-            job = ExtractionPlugin(name, pipeline, store.location, worker_devices(device), cores)
+            devices = worker_devices(device)
+            cpus = allowed_cpus() if devices[0].startswith("cuda") else usable_cores()
+            cores = max(1, cpus // workers)
+            job = ExtractionPlugin(name, pipeline, store.location, devices, cores)
         else:
             client = stack.enter_context(_connect(scheduler))
             job = ExtractionPlugin(name, pipeline, store.location, [device], None)
