@@ -12,7 +12,7 @@ from featstore.identity.origins import with_origins
 from featstore.patient_ids import is_universal, patient_key
 from featstore.storage.files import METADATA
 from featstore.storage.places import Location
-from featstore.store import SlideRecord, Store, withdrawals, writing
+from featstore.store import SlideRecord, Store, search_cache, withdrawals, writing
 from featstore.store.compatibility import choose_sets
 from featstore.store.creation import editing_header, writable_store
 from featstore.store.layout import encoder_file, key_label, renaming_file, slide_key
@@ -64,6 +64,7 @@ def remove(
     result.slides = sorted(ids)
     if slides or patients:
         result.notes = _remove_slides(opened, result.slides)
+        search_cache.clear(opened.files)
     _remove_sets(opened, result.sets)
     return result
 
@@ -217,6 +218,7 @@ def _remove_sets(store: Store, names: Iterable[str]) -> None:
             pretraining=_without(header.pretraining, gone),
             pack=pack,
         )
+    search_cache.clear(store.files)
     for path in (*weights, *(f"probe/{name}" for name in gone)):
         store.files.delete(path)
     for key in {*_claimed(store), *store.files.children("slides")} - {METADATA}:

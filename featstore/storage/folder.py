@@ -47,6 +47,16 @@ class Folder:
     def read_many(self, keys: Sequence[str]) -> Iterable[bytes | None]:
         return map(self.read, keys)
 
+    def read_parts(self, key: str, starts: Iterable[int], length: int) -> list[bytes]:
+        """`length` bytes from each of `starts`. Parts that cannot be read are cut short."""
+        self._require_inside(key.rpartition("/")[0])
+        parts, path = [], f"{self.location}/{key}"
+        with suppress(OSError), open(path, "rb", buffering=0, opener=self._open) as file:
+            for start in starts:
+                file.seek(start)
+                parts.append(file.read(length))
+        return parts
+
     def exists(self, key: str) -> bool:
         return os.path.exists(f"{self.location}/{key}")  # noqa: PTH110
 

@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import google_crc32c
@@ -16,6 +17,7 @@ import xxhash
 
 from featstore.errors import DamagedStoreError
 from featstore.storage.files import METADATA, Files
+from featstore.storage.folder import Folder
 from featstore.store.records import ArrayRecord, SlideRecord
 from featstore.store.sketch import sketch
 
@@ -81,6 +83,16 @@ def file_names(record: ArrayRecord) -> list[str]:
 def read(files: Files, path: str, record: ArrayRecord) -> np.ndarray:
     """The array at `path`. Nothing is allocated for rows that its files do not hold."""
     return np.concatenate([rows for _, _, rows in _walk(files, path, record) if rows is not None])
+
+
+def unchecked_rows(files: Folder, path: str, record: ArrayRecord, rows: list[int]) -> list[bytes]:
+    """The bytes of some ascending rows of an array of floats, for a caller that checks them."""
+    (per_chunk, width), found = chunk_shape(record.shape), []
+    length = width * np.dtype(record.dtype).itemsize
+    for chunk, own in groupby(rows, lambda row: row // per_chunk):
+        starts = (row % per_chunk * length for row in own)
+        found += files.read_parts(f"{path}/c/{chunk}/0", starts, length)
+    return found
 
 
 def checked_files(files: Files, path: str, record: ArrayRecord) -> Iterator[tuple[str, bytes]]:

@@ -42,6 +42,10 @@ OUTPUTS = {
         SCORE + " --out o.csv --heatmaps {}",
         ["x/n003-0.geojson", "x/n003-0.png"],
     ),
+    ("search", "out"): (
+        "search n.zarr --slide n003-0 --row 0 --slides slides --out {}.png",
+        ["x.png"],
+    ),
     ("pretrain", "out"): (
         PRETRAIN + " --out {}",
         ["x/10x.csv", "x/10x.png", "x/10x.safetensors", "x/unfinished/patches/notes.md"],
@@ -64,6 +68,7 @@ INPUTS = {
     "annotate": "folder",
     "train": "stores labels slide_table folds_from key",
     "score": "model stores labels slide_table key",
+    "search": "stores slides",
     "pretrain": "slides manifest stain_target init exclude",
     "compare": "inputs stores",
     "info": "store",

@@ -1,14 +1,12 @@
 """Probabilities drawn over a slide's thumbnail, from the store alone."""
 
-import io
 from collections.abc import Mapping
-from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+from PIL import Image, ImageDraw, PngImagePlugin
 
+from featstore import drawing
 from featstore.storage.outputs import OutputKind
 from featstore.store import StoredSlide
 from featstore.store.vectors import grid_step
@@ -22,7 +20,7 @@ _OPACITY = 0.72
 _GAP = 8
 _TEXT = 14
 _BAR = 160  # the colour bar's length
-_INK, _ALERT = (30, 35, 42), (255, 224, 130)
+_INK, _ALERT = drawing.INK, (255, 224, 130)
 _SOFTWARE = "featstore score"
 
 
@@ -109,7 +107,7 @@ def sheet(
 
     A `warning` stands in a band at the top.
     """
-    font, legend = _font(), f"1    {_legible(key)}"
+    font, legend = drawing.font(_TEXT), f"1    {drawing.legible(key)}"
     width, height = next(iter(pictures.values())).size
     column, line = max(width, 10 * _TEXT) + _GAP, _TEXT + _GAP
     band, legend_left = line + _GAP if warning else 0, 2 * _GAP + _TEXT + _BAR
@@ -134,31 +132,8 @@ def _colour_bar(centre: float) -> np.ndarray:
     return np.tile(colours(np.linspace(0, 1, _BAR), centre), (_TEXT, 1, 1))
 
 
-@cache
-def _font() -> ImageFont.FreeTypeFont:
-    """DejaVu Sans, from the files of matplotlib, which is slow to import."""
-    package = find_spec("matplotlib")
-    assert package and package.origin
-    fonts = Path(package.origin).with_name("mpl-data") / "fonts" / "ttf"
-    return ImageFont.truetype(fonts / "DejaVuSans.ttf", _TEXT)
-
-
-def _legible(text: str) -> str:
-    """With escapes such as \\r or \\u80c3 for what the font would draw as a box, or not at all."""
-    return "".join(c if _drawable(c) else c.encode("unicode_escape").decode() for c in text)
-
-
-@cache
-def _drawable(character: str) -> bool:
-    box = bytes(_font().getmask("\U0010ffff"))  # no font has this one
-    return character.isprintable() and bytes(_font().getmask(character)) != box
-
-
 def png(page: Image.Image) -> bytes:
-    notes, data = PngImagePlugin.PngInfo(), io.BytesIO()
-    notes.add_text("Software", _SOFTWARE)
-    page.save(data, "png", compress_level=1, pnginfo=notes)
-    return data.getvalue()
+    return drawing.png(page, _SOFTWARE)
 
 
 def _is_sheet(path: Path) -> bool:

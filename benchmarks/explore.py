@@ -1,0 +1,91 @@
+"""Times of `search`, `qc` and the viewer, on large synthetic stores that are kept in WORK_DIR.
+
+python -m benchmarks.explore WORK_DIR search|recall|ten-million|qc|viewer
+"""
+
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.explore_stores import vector_store
+from benchmarks.process import FEATSTORE, timed
+from featstore.explore import Searcher
+from featstore.explore.codes import unit
+from featstore.store import Store, create_store
+
+QUERIES, TOP = 50, 20
+
+
+def million(work: Path) -> Store:
+    return vector_store(work / "million.zarr", 400, 2500)
+
+
+def _queries(store: Store) -> list[tuple[str, int]]:
+    rng, slides = np.random.default_rng(0), store.slides()
+    chosen = (slides[at] for at in rng.integers(len(slides), size=QUERIES))
+    return [(slide.id, int(rng.integers(len(slide)))) for slide in chosen]
+
+
+def _command(store: Store, label: str, *options: str, times: int = 3) -> None:
+    command = FEATSTORE, "search", store.location, "--slide", store.slide_ids[0], "--row", 0
+    run = min(timed(*command, *options) for _ in range(times))
+    print(f"{label}: {run.seconds:.2f} s, {run.peak_gb:.2f} GB")
+
+
+def search(work: Path) -> None:
+    store = million(work)
+    shutil.rmtree(work / "million.zarr/.search", ignore_errors=True)
+    _command(store, "1,000,000 rows, with building the index", times=1)
+    _command(store, "1,000,000 rows, a new process")
+    _command(store, "1,000,000 rows, --exact", "--exact", times=1)
+    _command(vector_store(work / "exact.zarr", 40, 2500), "100,000 rows, a new process")
+    recall(work)
+
+
+def recall(work: Path) -> None:
+    store = million(work)
+    print_recall(store, _queries(store))
+
+
+def print_recall(store: Store, queries: list[tuple[str, int]]) -> None:
+    """Against one pass over all rows, which serves every query."""
+    name, slides = store.feature_sets[-1], store.slides()
+    vectors = unit(np.stack([store[slide].array(name)[row] for slide, row in queries]))
+    cosines = np.concatenate([unit(slide.array(name)) @ vectors.T for slide in slides])
+    starts = dict(zip(store.slide_ids, np.cumsum([0, *map(len, slides)]), strict=False))
+    searcher, shares, seconds = Searcher(store, memory=2**30), [], []
+    for own, (slide, row) in zip(cosines.T, queries, strict=True):
+        started = time.perf_counter(), time.process_time()
+        hits = searcher.search(slide, row, top=TOP).hits
+        seconds.append((time.perf_counter() - started[0], time.process_time() - started[1]))
+        best = np.argpartition(-own, TOP + 1)[: TOP + 1]
+        shares.append(np.isin([starts[hit.slide] + hit.row for hit in hits], best).mean())
+    wall, cpu = np.median(seconds[1:], axis=0)
+    print(f"kept in memory, as in the viewer: median {wall:.3f} s, {cpu:.3f} s of CPU")
+    print(f"share of the exact top {TOP}: mean {np.mean(shares):.3f}, lowest {min(shares):.2f}")
+
+
+def ten_million(work: Path) -> None:
+    """The million's slides ten times over, as hard links. Copies share their index entries."""
+    source, target = million(work), work / "ten-million.zarr"
+    store = create_store(target, encoder="synthetic", dims={"10x": 2048})
+    for slide in source.slides():
+        for name in (f"{slide.id}-{copy}" for copy in range(10)):
+            if name not in store:
+                store.commit_files(slide.record.model_copy(update={"id": name}), {})
+                for array in slide.record.arrays:
+                    origin = work / "million.zarr/slides" / slide.id / array
+                    linked = target / "slides" / name / array
+                    shutil.copytree(
+                        origin, linked, copy_function=lambda a, b: Path(b).hardlink_to(a)
+                    )
+    _command(store, "10,000,000 rows, first search", times=1)
+    _command(store, "10,000,000 rows, a new process")
+
+
+if __name__ == "__main__":
+    parts = {"search": search, "recall": recall, "ten-million": ten_million}
+    parts[sys.argv[2]](Path(sys.argv[1]))

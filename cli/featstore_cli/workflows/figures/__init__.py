@@ -1,0 +1,1 @@
+"""Pictures that need the slides themselves: contact sheets, galleries and large heatmaps."""
