@@ -38,9 +38,10 @@ def reduced(rgb, factor):
     return np.asarray(Image.fromarray(rgb[:height, :width]).reduce(factor))
 
 
-def write_svs(path, rgb, mpp, *, downsamples=(1,), compression="jpeg", power=20):
+def write_svs(path, rgb, mpp, *, downsamples=(1,), compression="jpeg", power=None):
     path.parent.mkdir(parents=True, exist_ok=True)
-    description = f"Aperio Image Library\nsynthetic|AppMag = {power}|Filename = SCANNERTEXT"
+    description = "Aperio Image Library\nsynthetic|Filename = SCANNERTEXT"
+    description += f"|AppMag = {power}" if power else ""
     with tifffile.TiffWriter(path) as file:
         for downsample in downsamples:
             file.write(

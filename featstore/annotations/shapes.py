@@ -1,7 +1,7 @@
 """Shapes as they were drawn, and the one valid outline per class that they add up to."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ def rectangle(points: np.ndarray) -> np.ndarray:
 def to_outlines(shapes: Iterable[Shape], size: tuple[int, int] | None) -> list[Outline]:
     """One outline per class, sorted by name. The order of the shapes does not matter."""
     drawn = _checked(shapes)
-    areas = _repaired(drawn)
+    areas, broken = _repaired(drawn)
     filled = [(s, area) for s, area in zip(drawn, areas, strict=True) if not area.is_empty]
     if size:
         _require_on_slide([pair for pair in filled if not pair[0].negative], size)
@@ -90,11 +90,28 @@ def to_outlines(shapes: Iterable[Shape], size: tuple[int, int] | None) -> list[O
     merged = {names[key]: _union(parts[key]) for key in sorted(parts)}
     if None in holes:
         merged = {name: area - holes[None] for name, area in merged.items()}
+    repairs = Counter[str]()
+    for shape in (drawn[at] for at in np.flatnonzero(broken & ~shapely.is_empty(areas))):
+        cut = layers.get(shape.layer, names)
+        keys = cut if shape.negative else [normalise(_class_name(shape.name))]
+        repairs.update(names[key] for key in keys)
     return [
-        Outline(name=name, geometry=json.loads(shapely.to_geojson(shapely.normalize(area))))
+        Outline(
+            name=name,
+            geometry=json.loads(shapely.to_geojson(shapely.normalize(area))),
+            repaired=repairs[name],
+        )
         for name, area in merged.items()
         if not area.is_empty
     ]
+
+
+def repair_notes(outlines: Iterable[Outline]) -> list[str]:
+    """For the user, if any shape was repaired."""
+    counts = some(
+        f"{outline.repaired} in {outline.name}" for outline in outlines if outline.repaired
+    )
+    return [f"Shapes that cross themselves were repaired: {counts}."] if counts else []
 
 
 def _checked(shapes: Iterable[Shape]) -> list[Shape]:
@@ -114,13 +131,14 @@ def _checked(shapes: Iterable[Shape]) -> list[Shape]:
     return kept
 
 
-def _repaired(shapes: Sequence[Shape]) -> np.ndarray:
+def _repaired(shapes: Sequence[Shape]) -> tuple[np.ndarray, np.ndarray]:
+    """A valid area for each shape, and whether it had to be repaired."""
     areas = np.array([shapely.Polygon(shape.rings[0], shape.rings[1:]) for shape in shapes], object)
     broken = ~shapely.is_valid(areas)
     # "structure" keeps both lobes of a figure of eight, and does not turn the overlap into a hole
     # where a pen went round more than once.
     areas[broken] = shapely.make_valid(areas[broken], method="structure", keep_collapsed=False)
-    return areas
+    return areas, broken
 
 
 def _require_on_slide(filled: list[tuple[Shape, shapely.Geometry]], size: tuple[int, int]) -> None:

@@ -25,9 +25,12 @@ if TYPE_CHECKING:
 LEVEL0_MPP = "level0_mpp"
 LEVEL0_MPP_XY = "level0_mpp_xy"
 """Only where pixels are not square."""
+PATCH_SIZE = "patch_size_px"
+"""Only where STAMP's tile is the middle of a larger patch."""
 SLIDE_ID = "slide_id_json"
 """Only where the file's name is not the id."""
 
+_CELL_UM = 224  # of the grid, at 10x and coarser
 _UNFIT = re.compile(r'[/\\:*?"<>|%\x00-\x1f]|^\.')
 
 
@@ -138,14 +141,29 @@ def _whole_if_near(number: float) -> float:
     return round(number) if abs(number - round(number)) < 1e-9 else number
 
 
+def _stamp_tile_um(tiles: Tiles) -> float:
+    """The side of a location's own cell, where the patch is larger.
+
+    STAMP's heatmap rounds corner ÷ stride. The corners of 5x and 2.5x patches lie half a stride
+    off, so that four would share one place, and they are negative at the slide's edge.
+    """
+    cell = _CELL_UM * min(1, tiles.scale.mpp)
+    steps = tiles.centers * tiles.mpp / cell - 0.5
+    on_grid = tiles.slide.sampling or np.allclose(steps, steps.round(), rtol=0, atol=0.01)
+    return min(cell, tiles.scale.side_um) if on_grid else tiles.scale.side_um
+
+
 def _write_stamp(tiles: Tiles, stream: io.BytesIO) -> None:
+    side, scale = _stamp_tile_um(tiles), tiles.scale
     with _hdf5(tiles, stream) as file:
         file["feats"] = tiles.features
-        file["coords"] = (tiles.corners * tiles.mpp).astype(np.float32)
+        file["coords"] = (tiles.centers * tiles.mpp - side / 2).astype(np.float32)
+        if side != scale.side_um:
+            file.attrs[PATCH_SIZE] = scale.patch_px
         file.attrs.update(
             unit="um",
-            tile_size_um=tiles.scale.side_um,
-            tile_size_px=tiles.scale.patch_px,
+            tile_size_um=float(side),
+            tile_size_px=round(side / scale.mpp),
             extractor=tiles.scale.encoder,
             feat_type="tile",
         )

@@ -11,7 +11,13 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from featstore.errors import FeatstoreError
-from featstore.exchange.export_formats import LEVEL0_MPP, LEVEL0_MPP_XY, SLIDE_ID, file_stem
+from featstore.exchange.export_formats import (
+    LEVEL0_MPP,
+    LEVEL0_MPP_XY,
+    PATCH_SIZE,
+    SLIDE_ID,
+    file_stem,
+)
 from featstore.store.records import MAX_ROWS
 from featstore.store.space import MAX_DIM
 from featstore.validated import Frozen
@@ -115,7 +121,7 @@ def _stamp(features: "h5py.Dataset", said: dict[str, Any]) -> Statement:
         dim=features.shape[-1],
         coords="um" if side else None,
         encoder=said.get("extractor"),
-        patch_size=pixels,
+        patch_size=said.get(PATCH_SIZE, pixels),
         scale=10 * pixels / side if side and pixels else None,
         mpp=said.get(LEVEL0_MPP),
         side=side,

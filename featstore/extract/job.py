@@ -57,6 +57,7 @@ def extract(
     stain_target: PathLike | None = None,
     overlap: float | None = None,
     annotations: PathLike | None = None,
+    annotation_origin: str | None = None,
     regions_only: bool = False,
     mpp: float | None = None,
     manifest: PathLike | None = None,
@@ -101,6 +102,8 @@ def extract(
         The fraction by which neighbouring 10× patches overlap, from 0 to 0.9.
     annotations, regions_only
         A folder of outline files; and whether to skip the tissue outside the outlines.
+    annotation_origin
+        Where GeoJSON measures from: `bounds`, the scanned area's corner, or `image`.
     mpp
         Microns per pixel, for slides whose own figure is missing or implausible.
     manifest
@@ -129,7 +132,13 @@ def extract(
     asked = None if overlap is None else stride_um(settings.check_overlap(overlap))
     owner, opened = None if like is None else open_store_or_model(like), find_store(store)
     look = partial(
-        gather, slides, manifest=manifest, annotations=annotations, mpp=mpp, watching=watch
+        gather,
+        slides,
+        manifest=manifest,
+        annotations=annotations,
+        annotation_origin=annotation_origin,
+        mpp=mpp,
+        watching=watch,
     )
     inputs, existing = look(), None if opened is None else opened.space
     if owner is None and sets is not None:
@@ -200,6 +209,7 @@ def extract(
     if opened is not None and opened.header.added:
         summary.missing = missing_sets(opened.reopened().records(damage={}), opened.feature_sets)
     summary.unmatched_annotations = [str(path) for path in inputs.unmatched_annotations]
+    summary.passed_over = [str(path) for path in inputs.passed_over]
     summary.seconds = time.monotonic() - started
     return summary
 

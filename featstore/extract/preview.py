@@ -13,6 +13,8 @@ import jinja2
 from PIL import Image
 
 from featstore.annotations import read_outlines
+from featstore.annotations.origin import Tissue
+from featstore.annotations.shapes import repair_notes
 from featstore.encoders.threads import one_thread_per_call, thread_pool
 from featstore.errors import FeatstoreError
 from featstore.extract.pictures import colour, map_pictures, stain_pictures
@@ -23,6 +25,7 @@ from featstore.pixels.settings import PathLike, StainChoice
 from featstore.pixels.survey import reason_for, survey
 from featstore.pixels.tissue import MASK_MPP
 from featstore.slides.discovery import SlideSource
+from featstore.slides.notes import notes_on
 from featstore.slides.slide import open_slide
 from featstore.storage.outputs import Batch, OutputKind, check_file, check_folder, text_kind
 from featstore.store import Geometry, Outline
@@ -53,6 +56,7 @@ class Preview:
     page: Path
     slides: list[SlidePreview]
     unmatched_annotations: list[Path]
+    passed_over: list[Path]
 
 
 def preview(
@@ -63,6 +67,7 @@ def preview(
     stain_target: PathLike | None = None,
     overlap: float = 0.0,
     annotations: PathLike | None = None,
+    annotation_origin: str | None = None,
     mpp: float | None = None,
     manifest: PathLike | None = None,
 ) -> Preview:
@@ -70,7 +75,13 @@ def preview(
     settings.require_one_of("stain of a preview", stain, ("vahadane", "none"))
     choice = settings.choose_stain(stain, stain_target)
     stride = stride_um(settings.check_overlap(overlap))
-    inputs = gather(slides, manifest=manifest, annotations=annotations, mpp=mpp)
+    inputs = gather(
+        slides,
+        manifest=manifest,
+        annotations=annotations,
+        annotation_origin=annotation_origin,
+        mpp=mpp,
+    )
     page = Path(out).expanduser() / "index.html"
     check_folder(page.parent / "pictures", "--out")
     check_file(page, "--out", _PAGE)
@@ -85,7 +96,7 @@ def preview(
     with batch.open():
         with one_thread_per_call(), thread_pool(min(8, os.cpu_count() or 1), "preview") as pool:
             seen = list(pool.map(look, inputs.sources))
-        result = Preview(page, seen, inputs.unmatched_annotations)
+        result = Preview(page, seen, inputs.unmatched_annotations, inputs.passed_over)
         text = pages.get_template("preview.html").render(
             preview=result, stride=stride, colour=colour
         )
@@ -120,7 +131,10 @@ def _look(
         return seen
     if source.annotation:
         try:
-            outlines = read_outlines(source.annotation, slide.geometry)
+            tissue = Tissue(found.overview.mask, MASK_MPP)
+            outlines = read_outlines(
+                source.annotation, slide.geometry, source.annotation_origin, tissue
+            )
         except FeatstoreError as error:
             seen.error = str(error)
     seen.geometry, seen.locations = slide.geometry, len(found.centers)
@@ -130,6 +144,7 @@ def _look(
         seen.notes.append("Part of the image is corrupt. Locations that touch it will be dropped.")
     if found.stain and found.stain.fallback:
         seen.notes.append(f"Stain fit: {found.stain.fallback}.")
+    seen.notes += notes_on(slide.geometry) + repair_notes(outlines)
     for kind, picture in (map_pictures(found, outlines, stride) | pictures).items():
         seen.pictures[kind] = f"pictures/{slide_key(source.id)}-{kind}.jpg"
         jpeg = io.BytesIO()

@@ -61,6 +61,8 @@ class Summary:
     errors: dict[str, str] = field(default_factory=dict)
     notes: dict[str, list[str]] = field(default_factory=dict)
     unmatched_annotations: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    """PNG and JPEG pictures that lie beside slides, and were not read."""
     feature_sets: list[str] = field(default_factory=list)
     missing: dict[str, list[str]] = field(default_factory=dict)
     """For each set of the store that only some slides have, those that lack it."""

@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from featstore.annotations import AnnotationError, read_outlines
-from featstore.annotations.adding import replace_outlines
+from featstore.annotations.adding import replace_outlines, stored_tissue
+from featstore.annotations.origin import Tissue
+from featstore.annotations.shapes import repair_notes
 from featstore.errors import (
     DamagedStoreError,
     FeatstoreError,
@@ -25,12 +27,15 @@ from featstore.pixels.stopwatch import Stopwatch
 from featstore.pixels.survey import Survey, reason_for, survey
 from featstore.pixels.tissue import MASK_MPP, TISSUE_RULE
 from featstore.slides.discovery import SlideSource
+from featstore.slides.notes import notes_on
 from featstore.slides.reader import Box, Pixels, Reader
 from featstore.slides.slide import open_slide
 from featstore.store import Geometry, Outline, SlideRecord, Store, arrays, withdrawals
 from featstore.store.documents import outlines_digest
 from featstore.store.records import CENTERS, Sampling
 from featstore.store.regions import inside
+
+_NO_OUTLINES = "It has no usable outlines, which --regions-only needs."
 
 
 class SlideTask:
@@ -96,6 +101,7 @@ class SlideTask:
                 raise SlideError(
                     "It changed while it was read. Try again once it is fully written."
                 )
+            self._check_outlines(found)
             record = self._record(found, rows)
             values = {
                 "mask": found.overview.mask.view(np.uint8),
@@ -118,6 +124,7 @@ class SlideTask:
             )
         if found.stain and found.stain.fallback:
             self._notes.append(f"Stain fit: {found.stain.fallback}.")
+        self._notes += notes_on(record.level0) + repair_notes(self._outlines or ())
         status: Status = "extracted" if kept else "empty"
         notes = tuple(self._notes)
         return SlideOutcome(
@@ -192,7 +199,8 @@ class SlideTask:
         return None if self._redo or self.sets else self._old
 
     def _skip(self, record: SlideRecord) -> SlideOutcome | None:
-        self._read_outlines(record.level0)
+        if self.source.annotation:
+            self._read_outlines(record.level0, stored_tissue(self._store[record.id]))
         limit = record.sampling and record.sampling.regions
         if limit and self._outlines is not None and outlines_digest(self._outlines) != limit:
             raise SlideError(f"It is in the store with the rows of other outlines. {ELSEWHERE}")
@@ -206,7 +214,8 @@ class SlideTask:
             with suppress(StoreError):  # it only spares the next run some reading
                 if self._claim():
                     self._store.amend(record.id, stamp=stamp, patient=patient)
-        self._keep_outlines()
+        if self._keep_outlines():
+            self._notes += repair_notes(self._outlines or ())
         return SlideOutcome(
             self.source.id, "skipped", record.rows, self._outline_error, tuple(self._notes)
         )
@@ -245,10 +254,13 @@ class SlideTask:
                 centers = np.rint(self._store[old.id].array(name) * old.level0.mpp).astype(np.int64)
                 return survey(slide, self._sampling.stride_um, stain, self._clock, centers=centers)
         if rules.regions_only and not self._outlines:
-            raise SlideError("It has no usable outlines, which --regions-only needs.")
+            raise SlideError(_NO_OUTLINES)
         found = survey(slide, (self._sampling or rules).stride_um, stain, self._clock)
         if not (rules.regions_only and self._outlines):
             return found
+        self._check_outlines(found)
+        if not self._outlines:
+            raise SlideError(_NO_OUTLINES)
         outlined = inside(self._outlines, found.level0_centers)
         if not outlined.any():
             raise SlideError("No tissue location lies in its outlines. See `featstore preview`.")
@@ -288,20 +300,32 @@ class SlideTask:
             patient=self.source.patient or (self._old.patient if self._old else None),
         )
 
-    def _read_outlines(self, geometry: Geometry) -> None:
+    def _read_outlines(self, geometry: Geometry, tissue: Tissue | None = None) -> None:
         """Outlines are notes on a slide, so a bad file does not cost the slide its embeddings."""
-        if self.source.annotation is not None:
+        if (path := self.source.annotation) is not None:
             try:
-                self._outlines = read_outlines(self.source.annotation, geometry)
+                self._outlines = read_outlines(
+                    path, geometry, self.source.annotation_origin, tissue
+                )
             except FeatstoreError as error:
-                self._outline_error = str(error)
+                self._outlines, self._outline_error = None, str(error)
 
-    def _keep_outlines(self) -> None:
+    def _check_outlines(self, found: Survey) -> None:
+        """Only the tissue shows whether they were measured from another origin."""
+        geometry = found.canvas.slide.geometry
+        if self._outlines and any(geometry.bounds_origin):
+            self._read_outlines(geometry, Tissue(found.overview.mask, MASK_MPP))
+
+    def _keep_outlines(self) -> bool:
+        """Whether that changed the store."""
         if self._outlines is not None and self.source.annotation:
             try:
-                replace_outlines(self._store, self._id, self._outlines, self.source.annotation)
+                return replace_outlines(
+                    self._store, self._id, self._outlines, self.source.annotation
+                )
             except AnnotationError as error:
                 self._outline_error = str(error)
+        return False
 
 
 class _Stoppable:

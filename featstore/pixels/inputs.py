@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from featstore.annotations import find_annotations
+from featstore.annotations.origin import check_origin
 from featstore.errors import FeatstoreError, SettingsError
 from featstore.pixels.settings import PathLike
 from featstore.slides.discovery import SlideSource, distinct, find_slides, sources_of
@@ -26,6 +27,8 @@ class Inputs:
     unmatched_annotations: list[Path]
     clashes: dict[str, str]
     """The paths of the files that share an id. Only a watch has any; otherwise they are refused."""
+    passed_over: list[Path]
+    """Pictures that lie beside slides."""
 
 
 def gather(
@@ -33,6 +36,7 @@ def gather(
     *,
     manifest: PathLike | None = None,
     annotations: PathLike | None = None,
+    annotation_origin: str | None = None,
     mpp: float | None = None,
     watching: bool = False,
 ) -> Inputs:
@@ -40,12 +44,16 @@ def gather(
     if mpp is not None and not is_plausible(mpp):
         low, high = PLAUSIBLE_MPP
         raise SettingsError(f"--mpp is in microns per pixel, from {low} to {high:g}; got {mpp:g}.")
+    check_origin(annotation_origin)
     paths = [slides] if isinstance(slides, str | os.PathLike) else list(slides)
     if not paths and manifest is None:
         raise SettingsError("Give slides, folders of slides, or a --manifest.")
     listed = _listed(manifest) if manifest is not None else []
     known = {source.path.resolve() for source in listed}
-    found = find_slides(paths, allow_empty=watching)
+    pictures: list[Path] = []
+    # A scanner may write a slide's thumbnail first, so a watch takes pictures only with --mpp.
+    wanted = not watching or mpp is not None
+    found = find_slides(paths, allow_empty=watching, pictures=wanted, passed_over=pictures)
     unlisted = [source for source in found if not known or source.path.resolve() not in known]
     sources, clashes = distinct([*listed, *unlisted])
     if clashes and not watching:
@@ -54,13 +62,18 @@ def gather(
             f"{len(clashes)} slide id(s) would stand for more than one file:\n"
             f"{lines}{CLASH_ADVICE} Nothing was done."
         )
+    if annotation_origin:
+        sources = [replace(source, annotation_origin=annotation_origin) for source in sources]
+    if pictures:  # one that is also named counts as a slide
+        named = {source.path.absolute() for source in sources}
+        pictures = [path for path in pictures if path.absolute() not in named]
     if annotations is None:
-        return Inputs(sources, mpp, [], clashes)
+        return Inputs(sources, mpp, [], clashes, pictures)
     matches = find_annotations(annotations, [source.id for source in sources])
     sources = [replace(s, annotation=s.annotation or matches.files.get(s.id)) for s in sources]
     used = {source.annotation.resolve() for source in sources if source.annotation}
     unused = [path for path in matches.unmatched if path.resolve() not in used]
-    return Inputs(sources, mpp, unused, clashes)
+    return Inputs(sources, mpp, unused, clashes, pictures)
 
 
 def _listed(manifest: PathLike) -> list[SlideSource]:

@@ -64,6 +64,6 @@ def reason_for(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"The file cannot be read: {error.strerror}. Check its path and permissions."
     return (
-        f"Reading it stopped with {type(error).__name__}, so the file is probably corrupt. Copy it "
-        "again. If other viewers open it, please report this."
+        f"Reading it stopped with {type(error).__name__}, for an unknown cause. If other viewers "
+        "open it, please report this. If they do not, copy it again."
     )

@@ -1,1 +1,1 @@
-"""From slide files to pixels in microns: finding, opening, resampling, tissue and the grid."""
+"""Finds slide files, opens them, and reads their pixels and their scale."""

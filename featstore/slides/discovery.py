@@ -12,11 +12,12 @@ from pathlib import Path
 import xxhash
 
 from featstore.errors import FeatstoreError
-from featstore.tables.slide_ids import SLIDE_EXTENSIONS, slide_id
+from featstore.tables.slide_ids import PICTURE_EXTENSIONS, SLIDE_EXTENSIONS, slide_id
 
 UNREADABLE_SLIDES = (".vsi", ".isyntax", ".kfb", ".sdpc")
 """These are listed too, so that they fail by name and are not passed over."""
 
+_EXTENSIONS = sorted(SLIDE_EXTENSIONS + PICTURE_EXTENSIONS)
 _WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 32 << 20, 128, 32 << 10
 
 
@@ -30,6 +31,7 @@ class SlideSource:
     mpp: float | None = None
     annotation: Path | None = None
     patient: str | None = None
+    annotation_origin: str | None = None
 
     @cached_property
     def files(self) -> list[Path]:
@@ -63,18 +65,31 @@ class SlideSource:
 
 
 def find_slides(
-    paths: Iterable[str | os.PathLike[str]], *, allow_empty: bool = False
+    paths: Iterable[str | os.PathLike[str]],
+    *,
+    allow_empty: bool = False,
+    pictures: bool = True,
+    passed_over: list[Path] | None = None,
 ) -> list[SlideSource]:
-    """The slides at `paths`. Folders are searched recursively, and a named file always counts."""
+    """The slides at `paths`. Folders are searched recursively, and a named file always counts.
+
+    With `pictures`, PNG and JPEG files are the slides of a folder that has no others in or below
+    it. Otherwise they are likely thumbnails and photos of labels, and are added to `passed_over`.
+    """
     files: list[Path] = []
     for path in (Path(given).expanduser() for given in paths):
         if not (_is_slide(path.name) or path.exists()):
             raise FeatstoreError(f"There is no file or folder {path}. Check the path.")
-        found = list(_walk(path)) if path.is_dir() else [path]
+        found = [path]
+        if path.is_dir():
+            images = list(_walk(path))
+            found = [image for image in images if _is_slide(image.name)] or images * pictures
+            if passed_over is not None:
+                passed_over += sorted(set(images) - set(found))
         if not (found or allow_empty):
             raise FeatstoreError(
                 f"There are no slides in {path} or below it. "
-                f"Slides are known by their extension: {' '.join(sorted(SLIDE_EXTENSIONS))}."
+                f"Slides are known by their extension: {' '.join(_EXTENSIONS)}."
             )
         files += found
     return sources_of(files)
@@ -111,13 +126,15 @@ def _readable(name: str) -> str:
     return os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
-def _is_slide(name: str) -> bool:
+def _is_slide(name: str, more: tuple[str, ...] = ()) -> bool:
     return not name.startswith(".") and name.lower().endswith(
-        (*SLIDE_EXTENSIONS, *UNREADABLE_SLIDES)
+        (*SLIDE_EXTENSIONS, *UNREADABLE_SLIDES, *more)
     )
 
 
 def _walk(root: Path) -> Iterator[Path]:
+    """Slide files and pictures."""
+
     def refuse(error: OSError) -> None:
         raise FeatstoreError(
             f"Cannot search {error.filename}: {error.strerror}. "
@@ -132,7 +149,9 @@ def _walk(root: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(f for f in folders if not f.startswith(".") and f != "lost+found")
-        yield from (Path(folder, name) for name in sorted(names) if _is_slide(name))
+        yield from (
+            Path(folder, name) for name in sorted(names) if _is_slide(name, PICTURE_EXTENSIONS)
+        )
 
 
 def _dicom_slides(folder: Path) -> dict[str, SlideSource]:

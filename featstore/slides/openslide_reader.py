@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 from openslide import OpenSlide, OpenSlideError
-from PIL import Image
 
-from featstore.slides.reader import Box, Pixels, white
+from featstore.slides.reader import Box, Pixels, on_white, white
 
 _SMALLEST_SEARCH = 256  # px: damage is located this closely
 
@@ -47,9 +46,7 @@ class OpenSlideReader:
             raise
         with self._lock:
             self._idle.append(handle)
-        flat = Image.new("RGB", region.size, "white")
-        flat.paste(region, mask=region)
-        return np.asarray(flat)
+        return on_white(region)
 
     def _read_around_damage(self, level: int, box: Box) -> Pixels:
         result = Pixels(white(box), [])

@@ -1,9 +1,11 @@
 """What every slide format has to provide."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from PIL import Image
 
 WHITE = 255
 
@@ -69,6 +71,18 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
+class Opened(NamedTuple):
+    """A reader, and what its file says. `mpp` is x, y and may be absurd. See `Geometry`."""
+
+    reader: Reader
+    mpp: tuple[float, float] | None
+    bounds_origin: tuple[int, int] = (0, 0)
+    center_offset_nm: tuple[float, float] | None = None
+    objective_power: float | None = None
+    icc_profile: bool = False
+    focal_planes: int = 1
+
+
 class ArrayReader:
     """An (H, W, 3) uint8 image in memory, as a one-level slide."""
 
@@ -81,6 +95,22 @@ class ArrayReader:
 
     def close(self) -> None:
         pass
+
+
+def on_white(image: Image.Image) -> np.ndarray:
+    """(H, W, 3) uint8 from an RGBA image."""
+    flat = Image.new("RGB", image.size, "white")
+    flat.paste(image, mask=image)
+    return np.asarray(flat)
+
+
+def positive_number(text: object) -> float | None:
+    """A number from a file's metadata, which may hold anything."""
+    try:
+        number = float(str(text).replace(",", "."))
+    except ValueError:
+        return None
+    return number if 0 < number < math.inf else None
 
 
 def white(box: Box) -> np.ndarray:

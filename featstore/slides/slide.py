@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from featstore.errors import SlideError
+from featstore.slides.black_fill import WhitenedReader, has_black_fill
 from featstore.slides.formats import open_file
 from featstore.slides.reader import Reader
 from featstore.store.records import Geometry
@@ -72,9 +73,15 @@ def open_slide(path: Path, *, mpp: float | None = None, fallback_mpp: float | No
             file_mpp=believed[0] if given and believed else None,
             bounds_origin=opened.bounds_origin,
             center_offset_nm=opened.center_offset_nm,
+            objective_power=opened.objective_power,
+            icc_profile=opened.icc_profile,
+            focal_planes=opened.focal_planes,
         )
         slide = Slide(opened.reader, geometry)
         _check_limits(slide)
+        if has_black_fill(slide.reader):
+            filled = geometry.model_copy(update={"black_fill": True})
+            slide = Slide(WhitenedReader(slide.reader), filled)
     except BaseException:
         opened.reader.close()
         raise

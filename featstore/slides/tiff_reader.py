@@ -92,6 +92,11 @@ class TiffReader:
             if layout.compression == COMPRESSION.JPEG and layout.shaped[-1] == 3:
                 return _decode_jpeg(data, page, width * height)
             segment = layout.decode(data, index, jpegtables=page.jpegtables)[0]
+        except NotImplementedError as error:
+            raise SlideError(
+                "Its pixels are packed in a way that tifffile does not read. "
+                "Save it again as a JPEG pyramid."
+            ) from error
         except (ValueError, RuntimeError):  # imagecodecs' errors are RuntimeErrors
             return None
         return _opaque(segment[0], layout)

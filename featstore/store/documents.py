@@ -27,7 +27,8 @@ def digest(value: Any) -> str:
 
 def outlines_digest(outlines: Sequence[Outline]) -> str:
     """Identifies a set of outlines, in whatever order they come."""
-    return digest(sorted(digest(outline.model_dump(mode="json")) for outline in outlines))
+    areas = (outline.model_dump(mode="json", include={"name", "geometry"}) for outline in outlines)
+    return digest(sorted(map(digest, areas)))
 
 
 def encode(record: BaseModel | None = None) -> bytes:

@@ -102,6 +102,13 @@ class Geometry(Frozen):
     """Where the scanned area starts, in pixels. QuPath measures from here."""
     center_offset_nm: tuple[float, float] | None = None
     """The image's centre as seen from the glass slide's centre. NDPA measures from the latter."""
+    objective_power: PositiveFloat | None = None
+    """The magnification of the lens, as the file gives it. It does not decide the scale."""
+    icc_profile: bool = False
+    """Whether the file has a colour profile, which is never applied."""
+    focal_planes: PositiveInt = 1
+    black_fill: bool = False
+    """Whether the unscanned area was black, and was read as white."""
 
 
 class Sampling(Frozen):
@@ -255,6 +262,8 @@ class Outline(Frozen):
 
     name: str
     geometry: Annotated[dict[str, Any], AfterValidator(_area)]
+    repaired: int = Field(default=0, ge=0)
+    """How many of the shapes that it was made from crossed themselves."""
 
 
 class Outlines(Frozen):

@@ -13,8 +13,10 @@ SLIDE_EXTENSIONS = (
     *(".ome.tif", ".ome.tiff", ".ome.btf", ".svs", ".tif", ".tiff", ".btf", ".ndpi", ".vms"),
     *(".vmu", ".scn", ".mrxs", ".svslide", ".bif", ".czi", ".dcm", ".avs", ".qptiff"),
 )
+PICTURE_EXTENSIONS = (".png", ".jpg", ".jpeg")
+_SUFFIXES = "|".join(map(re.escape, SLIDE_EXTENSIONS + PICTURE_EXTENSIONS))
 
-_EXTENSION = re.compile(f"(?<=.)({'|'.join(map(re.escape, SLIDE_EXTENSIONS))})$", re.IGNORECASE)
+_EXTENSION = re.compile(f"(?<=.)({_SUFFIXES})$", re.IGNORECASE)
 _TCGA_UUID = re.compile(r"[._-][0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
 _TCGA_GROUPS = (12, 15, 16)  # how long the barcodes of a patient, a sample and a vial are
 

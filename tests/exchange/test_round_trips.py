@@ -66,3 +66,21 @@ def test_features_with_a_leading_axis_of_one_are_imported(tmp_path):
     back = featstore.open_store(tmp_path / "t")["a"]
     np.testing.assert_array_equal(back.features(10), rows)
     np.testing.assert_array_equal(back.centers, centers())
+
+
+@pytest.mark.parametrize("scale", ["2.5x", "5x", "10x"])
+def test_stamps_heatmap_has_a_cell_for_every_tile(tmp_path, scale):
+    cells = np.indices((5, 4)).reshape(2, -1).T
+    centers, rows = (112 + 224 * cells) / 0.2527, np.arange(40.0).reshape(20, 2)
+    store = featstore.create_store(tmp_path / "s", encoder="mine", dims={scale: 2})
+    store.add_slide("a", centers=centers, mpp=0.2527, features={scale: rows})
+    export(store, tmp_path / "o", format="stamp")
+    with h5py.File(tmp_path / "o/a.h5") as file:
+        coords, side = file["coords"][:], file.attrs["tile_size_um"]
+    stride = min(np.diff(np.unique(axis)).min() for axis in coords.T)  # as STAMP finds it
+    np.testing.assert_array_equal(np.round(coords / stride), cells)
+    np.testing.assert_allclose(coords + side / 2, centers * 0.2527, atol=1e-3)
+    import_features(tmp_path / "o", tmp_path / "t", format="stamp")
+    back = featstore.open_store(tmp_path / "t")
+    assert back.space == store.space
+    np.testing.assert_allclose(back["a"].centers, centers, atol=0.01)

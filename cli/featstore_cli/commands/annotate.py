@@ -6,12 +6,20 @@ import click
 
 from featstore_cli.commands.output import count, json_option, print_json, say
 
+origin_option = click.option(
+    "--annotation-origin",
+    type=click.Choice(["bounds", "image"]),
+    help="Where GeoJSON measures from: the scanned area's corner, as in QuPath, or the image's.  "
+    "[default: bounds, unless the tissue speaks against it]",
+)
+
 
 @click.command()
 @click.argument("store")
 @click.argument("folder", metavar="DIR")
+@origin_option
 @json_option
-def annotate(store: str, folder: str, as_json: bool) -> None:
+def annotate(store: str, folder: str, annotation_origin: str | None, as_json: bool) -> None:
     """Add or replace outlines, without encoding again.
 
     DIR holds QuPath GeoJSON, ASAP XML, Aperio XML or NDPA files, named after their slides.
@@ -19,13 +27,15 @@ def annotate(store: str, folder: str, as_json: bool) -> None:
     import featstore.annotations
     from featstore.text import normalise, some
 
-    done = featstore.annotations.annotate(store, folder)
+    done = featstore.annotations.annotate(store, folder, annotation_origin=annotation_origin)
     classes = defaultdict(list)
     for slide, rows in done.annotated.items():
         for name, number in rows.items():
             classes[normalise(name)].append((name, number))
         if not any(rows.values()):
             say(f"{slide}: no row is inside its outlines. They are small, or beside the tissue.")
+    for slide, notes in done.notes.items():
+        say(f"{slide}: {' '.join(notes)}")
     say(f"Annotated {count(len(done.annotated), 'slide')}.")
     for _, found in sorted(classes.items()):
         total = sum(number for _, number in found)

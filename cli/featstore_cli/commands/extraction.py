@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from featstore.errors import FeatstoreError, SettingsError
+from featstore_cli.commands.annotate import origin_option
 from featstore_cli.commands.output import (
     count,
     json_option,
@@ -104,6 +105,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 )
 @_overlap
 @_annotations
+@origin_option
 @click.option("--regions-only", is_flag=True, help="Skip the tissue outside the outlines.")
 @click.option("--device", help="auto, cpu, cuda or cuda:N.  [default: auto]")
 @click.option(
@@ -184,13 +186,22 @@ def _stop_on_signal() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
+def _say_unused(annotations: Sequence[object], pictures: Sequence[object]) -> None:
+    for path in annotations:
+        say(f"{path} matches no slide, and was not used.")
+    if pictures:
+        say(
+            f"{count(len(pictures), 'picture')} beside the slides passed over, such as "
+            f"{pictures[0]}. To read a PNG or JPEG as a slide, name it, and give --mpp."
+        )
+
+
 def _say_summary(summary: "Summary", store: str) -> None:
     from featstore.store.health import describe_missing
     from featstore.store.set_names import prefix_of
     from featstore.text import duration
 
-    for path in summary.unmatched_annotations:
-        say(f"{path} matches no slide, and was not used.")
+    _say_unused(summary.unmatched_annotations, summary.passed_over)
     say(
         f"{len(summary.extracted)} extracted, {len(summary.skipped)} skipped, "
         f"{len(summary.empty)} empty, {len(summary.failed)} failed in {duration(summary.seconds)}."
@@ -218,13 +229,13 @@ def _say_summary(summary: "Summary", store: str) -> None:
 @slide_options
 @_overlap
 @_annotations
+@origin_option
 def preview(**options: Any) -> None:
     """Draw each slide's tissue, regions, grid and stain on a page."""
     import featstore.extract
 
     result = featstore.extract.preview(**given(options))
-    for path in result.unmatched_annotations:
-        say(f"{path} matches no slide, and was not used.")
+    _say_unused(result.unmatched_annotations, result.passed_over)
     errors = [slide.error for slide in result.slides if slide.error]
     for error in errors:
         say(error)

@@ -68,6 +68,7 @@ class CohortPlan(Slides):
     """The options of `featstore extract` and `featstore train` that belong to one cohort."""
 
     annotations: File | None = None
+    annotation_origin: Literal["bounds", "image"] | None = None
     overlap: float = 0.0
     regions_only: bool = False
     labels: Files = Field(min_length=1)
@@ -103,7 +104,7 @@ class CohortPlan(Slides):
         )
 
 
-_EXTRACTED = {*Slides.model_fields, "annotations", "overlap", "regions_only"}
+_EXTRACTED = {*Slides.model_fields, "annotations", "annotation_origin", "overlap", "regions_only"}
 
 
 class Heads(Options):
