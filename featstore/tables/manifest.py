@@ -20,6 +20,7 @@ _ROLES = {
     "patient": PATIENT_COLUMNS,
 }
 _NOT_GIVEN = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-", "--"}
+_FOOTERS = {"total", "totals", "grand total", "sum", "```"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ def read_manifest(path: str | os.PathLike[str]) -> list[ManifestRow]:
         raise table.no_column(["path", "slide"], "Give that name to the column of slide files.")
     slides: dict[tuple[Path, str | None], tuple[Row, ManifestRow]] = {}
     for row in table.rows:
+        if normalise(row.cells[file_role]) in _FOOTERS and not _file(row, file_role).is_file():
+            continue
         slide = _slide(row, file_role)
         first, listed = slides.setdefault((slide.path, slide.slide_id), (row, slide))
         if listed != slide:

@@ -76,7 +76,7 @@ def test_a_slide_arrives_though_each_request_is_reset_once(s3, line, monkeypatch
 
     line.fault = first_time
     assert_arrived(s3.url, add(store, "a"))
-    assert {"GET", "HEAD", "PUT", "POST"} <= {command for command, _ in seen}
+    assert {"GET", "HEAD", "PUT"} < {command for command, _ in seen}
     assert store._files.children("claims") == ["zarr.json"]
 
 

@@ -265,3 +265,12 @@ def test_the_samples_show_the_scene_of_plain_svs(samples, name):
 def test_the_black_fill_sample_has_the_pixels_of_the_white_one(samples):
     white = by_openslide(samples / "faults/white-fill.svs")
     np.testing.assert_array_equal(whole(samples / "faults/black-fill.svs"), white)
+
+
+def test_a_dicom_focal_stack_is_called_one(tmp_path):
+    path = synthetic.write_dicom(tmp_path, SCENE[:128, :256], 0.5, downsamples=[1]) / "0000.dcm"
+    image = pydicom.dcmread(path)
+    image.TotalPixelMatrixColumns, image.TotalPixelMatrixFocalPlanes = 128, 2
+    image.save_as(path)
+    with pytest.raises(SlideError, match="focal stack"):
+        open_slide(path)

@@ -78,4 +78,5 @@ def test_the_winner_of_a_claim_sees_what_its_last_holder_finished(tmp_path, monk
     files.absent = remembered
     assert not files.exists("slides/a/zarr.json")
     with waiting.claim("a", wait=False):
+        assert files.exists("slides/a/zarr.json")
         assert waiting.record("a").rows == 5

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from featstore.tables import sheets
 from featstore.tables.columns import PATIENT_COLUMNS, SLIDE_COLUMNS, TableError, read_table
+from featstore.tables.manifest import read_manifest
 
 ROLES = {"label": ["status"], "slide": SLIDE_COLUMNS}
 CLEAN = "slide,note,status\n007,x,yes\nNA,y,no\n"
@@ -209,3 +210,9 @@ def test_merged_patients_and_labels_of_a_sample_workbook(samples):
 def test_the_patient_in_a_gdc_table_is_the_barcode_and_not_the_uuid(saved, header):
     table = read_table(saved(f"{header}\n0f3c-77aa\tTCGA-AB-0001"), {"patient": PATIENT_COLUMNS})
     assert [row.cells["patient"] for row in table.rows] == ["TCGA-AB-0001"]
+
+
+@pytest.mark.parametrize("footer", ["Total,0.75", "```"])
+def test_a_manifests_footer_is_no_slide(tmp_path, footer):
+    (tmp_path / "m.csv").write_text(f"path,mpp\na.svs,0.25\ntotal.svs,0.5\n{footer}\n")
+    assert [row.path.name for row in read_manifest(tmp_path / "m.csv")] == ["a.svs", "total.svs"]
