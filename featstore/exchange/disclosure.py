@@ -30,6 +30,7 @@ def of_store(
         f"{len(records):,} slide {kind}: {some((record.id for record in records), 3)}",
         patients and f"{len(patients):,} patient {kind}: {some(patients, 3)}",
         "Each slide's µm/px" + (", size, stain colours and tissue mask" * ("mask" in having)),
+        "quality" in having and "Each location's tissue share, ink share and sharpness",
         not renamed and "A fingerprint of each slide's file",
         "thumbnail" in having and "Thumbnails, which also show any writing on the scanned glass",
         classes and f"Outlines of {some(sorted(classes), 10)}",

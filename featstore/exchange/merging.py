@@ -331,4 +331,6 @@ def _notes(sources: Sequence[Store], records: Sequence[SlideRecord]) -> list[str
     strides = sorted({record.sampling.stride_um for record in records if record.sampling})
     if len(strides) > 1:
         notes.append(f"The slides' locations are not equally dense: {some(strides)} µm apart.")
+    if len({record.sampling.tissue_rule for record in records if record.sampling}) > 1:
+        notes.append("The slides have different tissue rules, which `featstore info` lists.")
     return notes

@@ -31,6 +31,8 @@ class StoreInfo(Frozen):
     damaged: dict[str, str]
     origins: dict[str, int]
     """How many slides came from each origin, where one is recorded."""
+    tissue_rules: dict[str, int]
+    """The rule that chose each slide's locations. Vectors made elsewhere have none."""
 
 
 class Verification(Frozen):
@@ -67,6 +69,7 @@ def info(store: StoreLike) -> StoreInfo:
         failed=store.failures(),
         damaged=damaged,
         origins=Counter(record.origin for record in records if record.origin and record.rows),
+        tissue_rules={r.id: r.sampling.tissue_rule for r in records if r.sampling},
     )
 
 

@@ -2,7 +2,14 @@
 
 import math
 
-from featstore.store.records import CENTERS, ArrayRecord, Header, SlideRecord
+from featstore.store.records import (
+    CENTERS,
+    QUALITY,
+    QUALITY_COLUMNS,
+    ArrayRecord,
+    Header,
+    SlideRecord,
+)
 from featstore.store.set_names import is_set_name
 from featstore.store.space import FeatureSpace
 
@@ -20,6 +27,7 @@ def slide_fault(record: SlideRecord, space: FeatureSpace) -> str | None:
             return f"its record lists no {grid} array"
         rows = record.rows if grid == CENTERS else record.arrays[grid].shape[0]
         wanted[grid] = (rows, 2), "float64"
+    wanted[QUALITY] = (record.rows, len(QUALITY_COLUMNS)), "float32"
     for name in space.sets.keys() & record.sets:
         wanted[name] = (wanted[record.grid_of(name)][0][0], space.sets[name].dim), "float16"
     for name, array in record.arrays.items():

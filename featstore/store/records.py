@@ -25,6 +25,9 @@ FORMAT_VERSION = 2
 ENCODER_FORMAT_VERSION = 1
 CENTERS = "centers"
 """The array of a slide's first grid."""
+QUALITY = "quality"
+QUALITY_COLUMNS = ("tissue", "ink", "sharpness")
+"""Of the array that has a row for each location of the first grid."""
 MAX_ROWS = 2**24
 
 FileName = Annotated[str, Field(pattern=r"^([a-z]+/)?[A-Za-z0-9][A-Za-z0-9._-]*$")]

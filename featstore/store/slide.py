@@ -11,7 +11,15 @@ from featstore.storage.files import METADATA, Files
 from featstore.store import arrays, documents
 from featstore.store.compatibility import one_set
 from featstore.store.layout import OUTLINES, slide_key
-from featstore.store.records import CENTERS, Outline, Outlines, Sampling, SlideRecord
+from featstore.store.records import (
+    CENTERS,
+    QUALITY,
+    QUALITY_COLUMNS,
+    Outline,
+    Outlines,
+    Sampling,
+    SlideRecord,
+)
 from featstore.store.sketch import Sketch, sketch
 from featstore.store.space import FeatureSpace
 
@@ -140,6 +148,16 @@ class StoredSlide:
         if name not in self._sketches:
             self._sketches[name] = self.record.arrays[name].sketch or sketch(self.array(name))
         return self._sketches[name]
+
+    @property
+    def quality(self) -> dict[str, np.ndarray] | None:
+        """`tissue`, `ink` and `sharpness`: (N,) float32 each, for the first grid's locations.
+
+        `None` for a slide of tissue rule 1, one without rows, and vectors made elsewhere.
+        """
+        if self._grid != CENTERS or QUALITY not in self.record.arrays:
+            return None
+        return dict(zip(QUALITY_COLUMNS, self.array(QUALITY).T, strict=True))
 
     @property
     def mask(self) -> np.ndarray | None:

@@ -131,7 +131,7 @@ class Store(Catalog):
     def to_pandas(
         self, slides: Iterable[str] | None = None, *, feature_set: str | float | None = None
     ) -> "pandas.DataFrame":
-        """A row per location: its slide, its centre, and whether it is in each outlined class.
+        """A row per location: its slide, centre and quality, and the outlined classes it is in.
 
         Parameters
         ----------

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from featstore.store.documents import digest
+from featstore.store.records import QUALITY_COLUMNS
 from featstore.store.slide import StoredSlide
 from featstore.text import normalise
 
@@ -50,6 +51,10 @@ def location_table(slides: Sequence[StoredSlide]) -> "pandas.DataFrame":
         "patient": pandas.Categorical([slide.record.patient for slide in slides])[owner],
         "origin": pandas.Categorical([slide.record.origin for slide in slides])[owner],
     }
+    quality = {name: np.full(len(owner), np.nan, np.float32) for name in QUALITY_COLUMNS}
+    for slide, start in zip(slides, starts, strict=False):
+        for name, values in (slide.quality or {}).items():
+            quality[name][start : start + len(slide)] = values
     regions: dict[str, tuple[np.ndarray, np.ndarray]] = {}
     spellings: dict[str, str] = {}
     for slide, start in zip(slides, starts, strict=False):
@@ -59,4 +64,4 @@ def location_table(slides: Sequence[StoredSlide]) -> "pandas.DataFrame":
             inside, unknown = (part[start : start + len(slide)] for part in regions[column])
             inside[:], unknown[:] = rows_in_region(slide, name), False
     outlined = {column: pandas.arrays.BooleanArray(*parts) for column, parts in regions.items()}
-    return pandas.DataFrame(columns | outlined, copy=False)
+    return pandas.DataFrame(columns | quality | outlined, copy=False)
