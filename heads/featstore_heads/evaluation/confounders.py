@@ -1,4 +1,4 @@
-"""Whether the site or the scan resolution could explain a result by itself."""
+"""Whether the site, the scan resolution or the tissue rule could explain a result by itself."""
 
 import math
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ from featstore_heads.outcomes import mean
 
 
 class Stratum(Frozen):
-    """One site or resolution: its slides per class, and the slide AUC if it has every class."""
+    """One site, resolution or rule: its slides per class, and its AUC if it has every class."""
 
     name: str
     slides: list[int]
@@ -40,17 +40,23 @@ class Confounder(Frozen):
 
 
 def confounders(tested: Tested, measure: Measure, classes: int) -> dict[str, Confounder]:
-    """For the site and the resolution, where the slides differ in them."""
+    """For the site, the resolution and the tissue rule, where the slides differ in them."""
     subjects = list({case.subject.id: case.subject for cases in tested for case in cases}.values())
     ways = {
         "site": {subject.id: subject.site or "unknown" for subject in subjects},
         "resolution": _resolutions(subjects),
+        "tissue rule": {subject.id: _tissue_rule(subject) for subject in subjects},
     }
     return {
         name: _measure(tested, subjects, strata, measure, classes)
         for name, strata in ways.items()
         if len(set(strata.values())) > 1
     }
+
+
+def _tissue_rule(subject: Subject) -> str:
+    sampling = subject.slide.sampling
+    return f"rule {sampling.tissue_rule}" if sampling else "unknown"
 
 
 def _resolutions(subjects: Sequence[Subject]) -> dict[str, str]:

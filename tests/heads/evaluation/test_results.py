@@ -7,6 +7,7 @@ import pytest
 from sklearn.metrics import average_precision_score, brier_score_loss, recall_score, roc_auc_score
 
 import featstore_heads
+from featstore.store.records import Sampling
 from featstore_heads.tasks import Task
 from tests.heads import cohorts
 from tests.heads.conftest import draw
@@ -83,6 +84,22 @@ def test_a_result_that_rests_on_the_site_and_the_scanner_is_exposed(tmp_path):
         assert stratum.value == pytest.approx(roc_auc_score(own.label, own.probability))
     assert [stratum.name for stratum in resolution.strata] == ["0.253 µm/px", "0.499–0.502 µm/px"]
     assert "The site alone gives" in result.report.read_text(encoding="utf-8")
+
+
+def test_a_result_that_rests_on_the_tissue_rule_is_exposed(tmp_path):
+    def draw(rng, rows, label, patient):
+        return cohorts.shifted(rng, rows, patient // 20, patient)
+
+    labels = [0, 0, 0, 0, 1] * 4 + [1, 1, 1, 1, 0] * 4
+    made = cohorts.make(tmp_path, labels, draw=draw, scales=["10x"])
+    for patient, record in enumerate(made.store.records()):
+        sampling = Sampling(stride_um=224, tissue_rule=1 + patient // 20)
+        made.store.extend(record.model_copy(update={"sampling": sampling}), {})
+    result = made.train(tmp_path / "model")
+    found = result.results.confounders["tissue rule"]
+    assert [(s.name, s.slides) for s in found.strata] == [("rule 1", [16, 4]), ("rule 2", [4, 16])]
+    assert found.alone == pytest.approx(0.8, abs=0.05)
+    assert "The tissue rule alone gives" in result.report.read_text(encoding="utf-8")
 
 
 def test_pooled_and_per_class_figures_are_scikit_learns(tmp_path):
