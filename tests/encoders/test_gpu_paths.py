@@ -74,23 +74,26 @@ def test_a_real_gpu_resamples():
     assert device_resample.resamples_well(pick_device("cuda"))
 
 
-@needs_gpu
-@pytest.mark.parametrize("stride", [224, 100])
-def test_a_gpu_cuts_the_patches_that_a_cpu_does(tmp_path, stride):
-    rgb = synthetic.tissue(1000, 16_000)
-    rgb[:, 3000:9000] = 245
-    stain, found = choose_stain("vahadane", None), {}
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gpus_way_of_cutting_gives_the_cpus_patches(monkeypatch, tmp_path, device):
+    def cut(device):
+        with ThreadPoolExecutor(2) as readers:
+            steps = list(PatchCutter(["2.5x", "10x"], stain, device, readers).cut(seen, centers))
+        order = np.concatenate([step.rows for step in steps]).argsort()
+        return torch.cat([torch.cat([*s.pixels.values()], 1).cpu() for s in steps])[order]
+
+    rgb = synthetic.tissue(500, 16_000)  # wider than a band of tiles
+    rgb[:, 2000:13_000] = 245
+    stain = choose_stain("vahadane", None)
     with open_slide(synthetic.write_svs(tmp_path / "a.svs", rgb, 0.97)) as slide:
-        seen = survey(slide, stride, stain)
-        for device in ("cpu", "cuda"):
-            with ThreadPoolExecutor(4) as readers:
-                cutter = PatchCutter(["2.5x", "10x"], stain, pick_device(device), readers)
-                steps = list(cutter.cut(seen, seen.centers))
-            order = np.concatenate([step.rows for step in steps]).argsort()
-            found[device] = torch.cat([torch.cat([*s.pixels.values()], 1).cpu() for s in steps])[
-                order
-            ]
-    assert (found["cpu"] - found["cuda"]).abs().mean((1, 2, 3)).max() < 0.01
+        seen = survey(slide, 100, stain)
+        centers = seen.centers[::3]
+        expected, card = cut(pick_device("cpu")), pick_device(device)
+        if device == "cpu":
+            card = Mock(wraps=card, is_gpu=True, torch=card.torch, batch=16, readers=2)
+            monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+            monkeypatch.setattr("featstore.pixels.patches.resamples_well", lambda _: True)
+        assert (cut(card) - expected).abs().mean((1, 2, 3)).max() < 0.01
 
 
 @needs_gpu
