@@ -1,13 +1,13 @@
 """From each feature set's row predictions to a slide's ensemble."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from featstore_heads.data.selection import Selection
 from featstore_heads.settings import ENSEMBLE
-from featstore_heads.trainers.interface import Prediction
+from featstore_heads.trainers.interface import Prediction, softmax
 
 _FALLBACK_SHARE = 0.05
 
@@ -16,18 +16,22 @@ _FALLBACK_SHARE = 0.05
 class Outcome:
     """Per feature set and for the ensemble: (N, K) probabilities of `rows`, and the slide's (K,).
 
-    Sets on different grids have an ensemble by slide only.
+    Sets on different grids have an ensemble by slide only. Where a model has been scored with
+    attention, `attention` has each set's (N,) weights, which sum to 1.
     """
 
     rows: Selection
     locations: Mapping[str, np.ndarray]
     pooled: dict[str, np.ndarray]
+    attention: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @staticmethod
     def of(rows: Selection, predictions: Mapping[str, Prediction]) -> "Outcome":
         """From each set's prediction for `rows`."""
         lazy = Outcome.on_demand(rows, predictions.__getitem__)
-        return Outcome(rows, dict(lazy.locations), lazy.pooled)
+        logits = {name: found.attention for name, found in predictions.items()}
+        attention = {name: softmax(own) for name, own in logits.items() if own is not None}
+        return Outcome(rows, dict(lazy.locations), lazy.pooled, attention)
 
     @staticmethod
     def on_demand(rows: Selection, read: Callable[[str], Prediction]) -> "Outcome":
@@ -41,14 +45,16 @@ class Outcome:
         """Of several folds' outcomes for the same rows. Holds one of them at a time."""
         rest = iter(outcomes)
         first, count = next(rest), 1
-        locations, pooled = first.locations, first.pooled
+        locations, pooled, attention = first.locations, first.pooled, first.attention
         for outcome in rest:
             count += 1
             locations = {name: sums + outcome.locations[name] for name, sums in locations.items()}
             pooled = {name: sums + outcome.pooled[name] for name, sums in pooled.items()}
+            attention = {name: sums + outcome.attention[name] for name, sums in attention.items()}
         if count == 1:
             return first
-        means = ({name: v / count for name, v in sums.items()} for sums in (locations, pooled))
+        totals = locations, pooled, attention
+        means = ({name: v / count for name, v in sums.items()} for sums in totals)
         return Outcome(first.rows, *means)
 
 

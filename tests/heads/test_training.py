@@ -54,12 +54,13 @@ def test_the_commands_train_the_papers_network_and_score_with_it(tmp_path):
         assert {row["positive_class"] for row in cohorts.read_csv(table)} == {"EBV"}
 
 
-def test_a_linear_run_loads_neither_torch_nor_scikit_learn(cohort, tmp_path):
+@pytest.mark.parametrize("head", ["blend", "linear"])
+def test_a_linear_run_loads_neither_torch_nor_scikit_learn(cohort, head, tmp_path):
     script = (
         "import sys; from featstore_cli.commands import main; main(standalone_mode=False);"
         "assert not {'torch', 'sklearn', 'matplotlib', 'openslide'} & set(sys.modules)"
     )
-    options = ["train", *cohort.options(tmp_path / "model"), "--head", "linear"]
+    options = ["train", *cohort.options(tmp_path / "model"), "--head", head]
     subprocess.run([sys.executable, "-c", script, *options], check=True, capture_output=True)
 
 
@@ -169,7 +170,7 @@ def test_every_float16_is_widened_exactly():
     assert rows.widen(finite).tobytes() == finite.astype(np.float32).tobytes()
 
 
-@pytest.mark.parametrize("head", ["linear", Mlp(2, width=16), PaperMlp(1, width=16)])
+@pytest.mark.parametrize("head", ["blend", "linear", Mlp(2, width=16), PaperMlp(1, width=16)])
 def test_a_small_budget_holds_and_changes_no_result(head, tmp_path, monkeypatch):
     def draw(rng, count, label, patient):
         return rng.random((count, 256), np.float32) + 0.02 * label

@@ -87,9 +87,8 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option(
     "--head",
-    type=click.Choice(["mlp", "linear", "attention"]),
-    default="mlp",
-    help="The classifier for each feature set. The fastest is linear.",
+    type=click.Choice(["blend", "mlp", "linear", "attention"]),
+    help="The classifier for each feature set. By default blend, or mlp with --preset or --epochs.",
 )
 @click.option("--preset", type=click.Choice(["paper"]), help="The MLP's published recipe.")
 @click.option("--epochs", type=int, help="The most epochs for mlp or attention.")

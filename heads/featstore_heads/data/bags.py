@@ -1,14 +1,16 @@
 """What a head trains on: labelled bags of rows, one bag per slide."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import xxhash
 
 from featstore.store import StoredSlide
 from featstore_heads.data.rows import RowReader, widen
+from featstore_heads.data.summaries import summarise
 
 _SCATTER_BLOCK = 4096
 _HELD_BLOCK = 4096
@@ -26,6 +28,13 @@ class Bag:
     def of(self, values: np.ndarray) -> np.ndarray:
         """The bag's part of an array that has one entry per row of the slide."""
         return values if len(self.rows) == len(values) else values[self.rows]
+
+    def summary(self, reader: RowReader, rows: np.ndarray) -> np.ndarray:
+        """Of the bag's own float16 `rows`. The reader keeps it for other folds and targets."""
+        key = self.slide.id, xxhash.xxh3_64_intdigest(self.rows.tobytes())
+        if key not in reader.summaries:
+            reader.summaries[key] = summarise(rows)
+        return reader.summaries[key]
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,21 @@ class Part:
 
     @cached_property
     def moments(self) -> Moments:
+        return self._moments(lambda _, rows: mean_row(rows))
+
+    @cached_property
+    def summaries(self) -> list[np.ndarray]:
+        """Each bag's. The same pass over the rows gives the `moments`."""
+        found = []
+
+        def mean(bag: Bag, rows: np.ndarray) -> np.ndarray:
+            found.append(bag.summary(self.reader, rows))
+            return found[-1][: self.dim]
+
+        self.moments = self._moments(mean)
+        return found
+
+    def _moments(self, mean_of: Callable[[Bag, np.ndarray], np.ndarray]) -> Moments:
         means = np.empty((len(self.bags), self.dim), np.float32)
         scatter = np.zeros((self.dim, self.dim), np.float32)
         count = sum(min(len(bag.rows), self._share) for bag in self.bags)
@@ -79,7 +103,7 @@ class Part:
         slides = self.reader.read(bag.slide for bag in self.bags)
         for bag, mean, stored in zip(self.bags, means, slides, strict=True):
             rows = bag.of(stored)
-            mean[:] = mean_row(rows)
+            mean[:] = mean_of(bag, rows)
             picked = rows[spread_out(len(rows), self._share)]
             if filled + len(picked) > len(block):
                 scatter += block[:filled].T @ block[:filled]
@@ -115,6 +139,10 @@ class Bags:
 
     def __len__(self) -> int:
         return len(self._bags)
+
+    @property
+    def slide_ids(self) -> list[str]:
+        return [bag.slide.id for bag in self._bags]
 
     def __iter__(self) -> Iterator[np.ndarray]:
         """Each bag's (N, D) float32 rows."""

@@ -52,6 +52,8 @@ class RowReader:
         self.block_bytes = max(_MIN_BLOCK_BYTES, spare // 4)
         self._room = spare - self.block_bytes
         self._kept: dict[str, np.ndarray] = {}
+        self.summaries: dict[tuple[str, int], np.ndarray] = {}
+        """See `Bag.summary`."""
 
     def holds(self, slide: StoredSlide) -> bool:
         return slide.id in self._kept

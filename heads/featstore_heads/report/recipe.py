@@ -16,6 +16,10 @@ from featstore_heads.trainers.interface import Curve, Head
 _HEADS = {
     "linear": "A ridge discriminant on standardised features, with classes, patients and slides "
     "weighted equally. The validation fold picks the ridge strength and the scale of the logits.",
+    "blend": "A blend of seven ridge models: two of each slide's mean and deviations, two of its "
+    "mean, and three of its mean in units of the rows' covariance. They learn from all slides "
+    "outside the test fold, and a cross-validation among those slides weights them. The sixth "
+    "gives each location's probability.",
     "mlp": "A three-layer MLP on standardised features. It starts from the linear head's solution, "
     "and all its layers are trained with AdamW on batches of 256 rows in which classes, patients "
     "and slides are equally likely. The validation fold's patch AUC picks the epoch.",
@@ -93,7 +97,8 @@ def recipe(
             f"The weights were kept after a median of {median(kept):g} training steps "
             f"({kept[0]} to {kept[-1]}) in {len(kept)} fits."
         )
-    pooling = "attention-pooled" if manifest.head == "attention" else "the mean over its locations"
+    poolings = {"attention": "attention-pooled", "blend": "the blend's, not its locations' mean"}
+    pooling = poolings.get(manifest.head, "the mean over its locations")
     lines["Ensemble"] = (
         f"The mean of the feature sets' probabilities. A slide's probability is {pooling}."
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from featstore_heads import novelty
 from featstore_heads.data.bags import mean_row
 from featstore_heads.data.rows import GB, memory_budget
 from featstore_heads.data.selection import Selection
+from featstore_heads.data.summaries import summarise
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.model import Model, weights_name
 from featstore_heads.outcomes import Outcome, detected_rows, mean
@@ -81,9 +83,14 @@ class Ensemble:
             stored, own = slide.features(name, np.float16), rows.of(name)
             values[name] = stored if len(own) == len(stored) else stored[own]
         means = {name: mean_row(own) for name, own in values.items()}
+        summaries = {name: cache(partial(summarise, own)) for name, own in values.items()}
         outcome = Outcome.average(
             Outcome.of(
-                rows, {s: predict(self._load("heads", s, fold), v) for s, v in values.items()}
+                rows,
+                {
+                    s: predict(self._load("heads", s, fold), v, summaries[s])
+                    for s, v in values.items()
+                },
             )
             for fold in folds
         )
@@ -106,7 +113,8 @@ class Ensemble:
         classes = self._model.manifest.task.outputs if kind == "heads" else 2
         try:  # a received model may hold any tensors under a checksum that is right
             loaded = head.load(tensors := self._model.tensors(name))
-            fits = predict(loaded, self._blank(set_name)).probabilities.shape == (1, classes)
+            found = predict(loaded, self._blank(set_name))
+            fits = (found.probabilities.shape, found.pooled().shape) == ((1, classes), (classes,))
         except (LookupError, ValueError, TypeError, RuntimeError) as error:
             raise self._model.damaged(name) from error
         if not fits:

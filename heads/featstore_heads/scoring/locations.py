@@ -35,7 +35,14 @@ def _columns(outcome: Outcome, sets: SetGroup, task: Task) -> dict[str, np.ndarr
     columns = {task.column: together[:, shown]}
     columns |= {name: outcome.locations[name][:, shown] for name in sets}
     columns |= task.location_columns(together)
-    return {name: values.astype(float).round(6) for name, values in columns.items()}
+    columns = {name: values.astype(float).round(6) for name, values in columns.items()}
+    if outcome.attention:  # a large slide's weights are small, so they need more decimals
+        columns["attention"] = _attention(outcome, sets).astype(float).round(9)
+    return columns
+
+
+def _attention(outcome: Outcome, sets: SetGroup) -> np.ndarray:
+    return mean(outcome.attention[name] for name in sets)
 
 
 def location_rows(slide: StoredSlide, outcome: Outcome, task: Task) -> list[tables.Row]:
@@ -64,9 +71,16 @@ def picture(slide: StoredSlide, scored: Scored, task: Task) -> Image.Image:
     captions = {name: f"{name}: {found[shown]:.2f}" for name, found in outcome.pooled.items()}
     centre, title = scale.fraction(scale.centre), task.title(shown)
     panels = heatmap.panels(slide, outcome.rows, values, _PANEL_PX, centre)
+    for sets in outcome.rows.grids if outcome.attention else ():
+        weights = _attention(outcome, sets)
+        shade = {sets[0]: weights / (weights + 1 / len(weights))}
+        caption = "attention" if len(outcome.rows.grids) == 1 else f"attention, {sets[0]}"
+        panels[caption] = heatmap.panels(slide, outcome.rows, shade, _PANEL_PX)[sets[0]]
     key = f"{capitalised(title)} in {slide.id}"
     if scale.centre_name:
         key += f". White is {scale.centre_name}, {scale.centre:.2f}"
+    if outcome.attention:
+        key += ". Attention is red above an equal share"
     warning = _UNLIKE.format(task.plural) if scored.distance > 1 else None
     return heatmap.sheet(panels, captions, key, centre, warning)
 

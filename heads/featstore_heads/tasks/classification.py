@@ -56,7 +56,7 @@ class Classification(Task):
         return missing_class(subjects, self.classes, folds)
 
     def head(self, head: Any = None, preset: str | None = None, epochs: int | None = None) -> Head:
-        return choose_head("mlp" if head is None else head, preset, epochs)
+        return choose_head(head, preset, epochs)
 
     def output_problem(self, outputs: np.ndarray) -> str | None:
         valid = (abs(outputs.sum(axis=1) - 1) < 0.01).all()

@@ -3,14 +3,20 @@
 from typing import Any
 
 from featstore.errors import SettingsError
+from featstore_heads.trainers.blend import Blend
 from featstore_heads.trainers.interface import Head
 from featstore_heads.trainers.linear import Linear
 
-BUILT_IN = ("mlp", "linear", "attention")
+BUILT_IN = ("blend", "mlp", "linear", "attention")
 
 
 def choose_head(head: Any, preset: str | None = None, epochs: int | None = None) -> Head:
-    """A head from its name, a scikit-learn classifier, or an object that is already one."""
+    """A head from its name, a scikit-learn classifier, or an object that is already one.
+
+    `None` is the blend, or the MLP if a preset or a number of epochs is given.
+    """
+    if head is None:
+        head = "blend" if preset is None and epochs is None else "mlp"
     if preset not in (None, "paper"):
         raise SettingsError(f"There is no preset {preset!r}. The only one is paper.")
     if preset and head != "mlp":
@@ -18,6 +24,8 @@ def choose_head(head: Any, preset: str | None = None, epochs: int | None = None)
     if epochs is not None and head not in ("mlp", "attention"):
         raise SettingsError("--epochs applies to the mlp and attention heads. Leave it out.")
     length: dict[str, Any] = {} if epochs is None else {"epochs": epochs}
+    if head == "blend":
+        return Blend()
     if head == "linear":
         return Linear()
     if preset:

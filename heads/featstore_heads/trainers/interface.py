@@ -1,13 +1,14 @@
 """What a head has to provide."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from featstore_heads.data.bags import Bags
 from featstore_heads.data.rows import widen
+from featstore_heads.data.summaries import summarise
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -16,17 +17,23 @@ _PIECE = 512
 
 @dataclass(frozen=True)
 class Prediction:
-    """(N, K) class probabilities of N rows, and (N,) attention logits if the head has them."""
+    """(N, K) class probabilities of N rows, and (N,) attention logits if the head has them.
+
+    `slide` has the (K,) probabilities of all the rows together, from a `SlidePredictor`.
+    """
 
     probabilities: np.ndarray
     attention: np.ndarray | None = None
+    slide: np.ndarray | None = None
 
     def at(self, rows: np.ndarray | slice) -> "Prediction":
         attention = None if self.attention is None else self.attention[rows]
         return Prediction(self.probabilities[rows], attention)
 
     def pooled(self) -> np.ndarray:
-        """The (K,) probabilities of the slide: the rows' mean, or their attention-pooled logits."""
+        """(K,) for the slide: its own, the rows' mean, or their attention-pooled logits."""
+        if self.slide is not None:
+            return self.slide.astype(np.float64)
         if self.attention is None:
             return self.probabilities.mean(axis=0, dtype=np.float64)
         logits = np.log(np.maximum(self.probabilities, 1e-37), dtype=np.float64)
@@ -43,6 +50,29 @@ class Prediction:
 
 Predictor = Callable[[np.ndarray], Prediction]
 """Takes (N, D) float32 rows. A row's prediction must not depend on the other rows."""
+
+
+@dataclass(frozen=True)
+class SlidePredictor:
+    """A predictor of `rows`, whose slide is judged by its summary: see `slide_probabilities`."""
+
+    rows: Predictor
+    slide: np.ndarray
+
+    def __call__(self, rows: np.ndarray) -> Prediction:
+        return self.rows(rows)
+
+
+@dataclass(frozen=True)
+class InnerFits:
+    """What sets the threshold of a head that has learnt from its validation slides too.
+
+    `held_out` is (B, K), for the training and then the validation bags, each from a fit without
+    that slide. `validation` is the slide model that was fitted without the validation bags.
+    """
+
+    held_out: np.ndarray
+    validation: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -64,6 +94,7 @@ class Fit:
     tensors: Tensors
     curve: Curve | None = None
     predictor: Predictor | None = None
+    inner: InnerFits | None = None
 
 
 @dataclass(frozen=True)
@@ -94,7 +125,21 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return (powers / powers.sum(axis=0)).T
 
 
-def predict(predictor: Predictor, rows: np.ndarray) -> Prediction:
-    """Apply a head to a slide's (N, D) float16 rows, a piece at a time."""
+def slide_probabilities(model: np.ndarray, summary: np.ndarray) -> np.ndarray:
+    """(K,), from each class's slopes on the (S,) summary and its intercept, as (K, S + 1)."""
+    return softmax(model[:, :-1] @ summary + model[:, -1]).astype(np.float32)
+
+
+def predict(
+    predictor: Predictor, rows: np.ndarray, summary: Callable[[], np.ndarray] | None = None
+) -> Prediction:
+    """Apply a head to a slide's (N, D) float16 rows, a piece at a time.
+
+    `summary` gives that of the rows, where the caller keeps it for several heads.
+    """
     starts = range(0, len(rows), _PIECE)
-    return Prediction.join([predictor(widen(rows[at : at + _PIECE])) for at in starts])
+    found = Prediction.join([predictor(widen(rows[at : at + _PIECE])) for at in starts])
+    if not isinstance(predictor, SlidePredictor):
+        return found
+    own = summary() if summary else summarise(rows)
+    return replace(found, slide=slide_probabilities(predictor.slide, own))

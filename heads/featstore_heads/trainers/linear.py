@@ -26,7 +26,7 @@ RIDGES = 10.0 ** np.arange(3, -2.1, -0.5)
 _KRYLOV_STEPS = 96
 # The separation that sets the logits' scale is kept in this range: a head that validates badly
 # still ranks its rows, and one that validates perfectly does not round to 0 and 1.
-_SEPARATION = (0.25, 4.0)
+SEPARATION = (0.25, 4.0)
 
 
 class Spread:
@@ -103,7 +103,7 @@ class Linear:
         # usual strength for this many rows must earn its place.
         usual = np.clip(train.dim / train.sizes.sum(), 0.03, 3)
         best = int((merits - np.log10(RIDGES / usual) ** 2 / 8).argmax())
-        gap = np.clip(gaps[best] / widths[best], *_SEPARATION) * widths[best]
+        gap = np.clip(gaps[best] / widths[best], *SEPARATION) * widths[best]
         weight = weights[best] * (classes - 1) / classes * gap.sum() / (widths[best] ** 2).sum()
         return Fit(
             {

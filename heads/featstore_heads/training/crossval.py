@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,17 @@ from featstore_heads.model import pack_tensors, seal, unseal, weights_name
 from featstore_heads.progress import Clock
 from featstore_heads.settings import Log
 from featstore_heads.tasks import Task
-from featstore_heads.trainers.interface import Curve, Head, Job, Prediction, Predictor, predict
+from featstore_heads.trainers.interface import (
+    Curve,
+    Head,
+    InnerFits,
+    Job,
+    Prediction,
+    Predictor,
+    SlidePredictor,
+    predict,
+    slide_probabilities,
+)
 from featstore_heads.trainers.linear import Linear
 from featstore_heads.training.array_file import ArrayFile, Layout
 from featstore_heads.training.draft import PROGRESS, Draft
@@ -49,7 +60,21 @@ class Fitted:
     def prediction(self, subject: int) -> Prediction:
         name = f"attention{subject}"
         attention = self.arrays.read(name) if name in self.arrays.layout else None
-        return Prediction(self.arrays.read(f"p{subject}"), attention)
+        slide = self.arrays.read(f"slide{subject}") if self.has_inner_fits else None
+        return Prediction(self.arrays.read(f"p{subject}"), attention, slide)
+
+    @property
+    def has_inner_fits(self) -> bool:
+        """Whether the head learnt from the validation slides too, and judges slides by summary."""
+        return "held_out" in self.arrays.layout
+
+    def held_out(self) -> np.ndarray:
+        """(N, K) for all subjects: from the inner fit without each, and NaN for test slides."""
+        return self.arrays.read("held_out")
+
+    def pooled(self, summary: np.ndarray, *, validation: bool) -> np.ndarray:
+        """(K,) for the summary of any rows of a test or a validation slide."""
+        return slide_probabilities(self.arrays.read("models")[int(validation)], summary)
 
     def inside(self, subject: int) -> np.ndarray:
         """The detector's probability that each row is in the region."""
@@ -156,9 +181,12 @@ class CrossValidation:
         self.draft.files.write(files)
         # Not synced: after a crash the receipt's checksums tell whether they can be used.
         stem = self.draft.root / PROGRESS / f"{set_name}-{fold.name}"
-        arrays = ArrayFile.write(
-            Path(f"{stem}.bin"), self._predict(reader, fold, predictor, detector)
-        )
+        # The inner fits stand in for the validation slides, unless other regions are needed too.
+        predicted = fold.test if fit.inner and not detector else ~fold.train
+        found = self._predict(reader, fold, predicted, predictor, detector)
+        if fit.inner and isinstance(predictor, SlidePredictor):
+            found = chain(self._inner(fit.inner, predictor, bags), found)
+        arrays = ArrayFile.write(Path(f"{stem}.bin"), found)
         receipt = Receipt(
             files={name: checksum(data) for name, data in files.items()},
             curve=fit.curve,
@@ -168,24 +196,42 @@ class CrossValidation:
         Path(f"{stem}.json").write_bytes(seal(receipt))
         return Fitted(receipt.files, fit.curve, fit.predictor, arrays)
 
-    def _predict(
-        self, reader: RowReader, fold: Fold, predictor: Predictor, detector: Predictor | None
+    def _inner(
+        self, inner: InnerFits, predictor: SlidePredictor, bags: tuple[Bags, Bags]
     ) -> Iterator[tuple[str, np.ndarray]]:
-        held_out = np.flatnonzero(~fold.train)
+        places = {subject.id: at for at, subject in enumerate(self.study.subjects)}
+        held_out = np.full((len(places), inner.held_out.shape[1]), np.nan)
+        held_out[[places[slide] for own in bags for slide in own.slide_ids]] = inner.held_out
+        yield "held_out", held_out
+        if self.detect:
+            yield "models", np.stack([predictor.slide, inner.validation])
+
+    def _predict(
+        self,
+        reader: RowReader,
+        fold: Fold,
+        predicted: np.ndarray,
+        predictor: Predictor,
+        detector: Predictor | None,
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        held_out = np.flatnonzero(predicted)
         slides = reader.read(self.study.subjects[index].slide for index in held_out)
         for index, stored in zip(held_out, slides, strict=True):
             subject = self.study.subjects[index]
             bag = subject.bag(reader.set_name)
-            rows = stored if detector else bag.of(stored)
-            found = predict(predictor, rows)
+            own = bag.of(stored)
+            rows = stored if detector else own
+            found = predict(predictor, rows, partial(bag.summary, reader, own))
             self._check(found.probabilities, len(rows), subject.id)
             yield f"p{index}", found.probabilities
+            if found.slide is not None:
+                yield f"slide{index}", found.slide
             if found.attention is not None:
                 yield f"attention{index}", found.attention
             if detector:
                 yield f"inside{index}", predict(detector, rows).probabilities[:, 1]
             if fold.repeat == 1 and fold.test[index]:
-                yield f"mean{index}", mean_row(bag.of(stored))
+                yield f"mean{index}", mean_row(own)
 
     def _check(self, outputs: np.ndarray, rows: int, slide: str) -> None:
         shape = (rows, self.task.outputs)

@@ -1,8 +1,8 @@
 """Turns the fits of a cross-validation into tested cases, under each region rule."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from featstore.store.regions import TISSUE
 from featstore_heads.data.folds import Fold
 from featstore_heads.data.selection import Selection, SetGroup, grids_of
 from featstore_heads.data.study import Study, targets_of
+from featstore_heads.data.summaries import summarise
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.evaluation.results import Detection
 from featstore_heads.evaluation.summary import Case, Tested, bootstrap_of, fold_items, has_level
@@ -43,18 +44,26 @@ class HeldOut:
         return [self.study.region, AUTO, TISSUE] if self.detect else [self.study.region]
 
     def predictions(self, rule: str) -> Predictions:
-        """A fold's decision comes from the validation predictions of all slides but its own."""
+        """A fold's decision comes from held-out predictions of all slides but its own."""
         subjects = self.study.subjects
-        pairs = [
-            (fold, at) for fold in self.folds for at in np.flatnonzero(fold.validation).tolist()
-        ]
-        slides = np.array([at for _, at in pairs])
+        inner = rule == self.study.region and all(f.has_inner_fits for f in self.fits.values())
+        masks = [~fold.test if inner else fold.validation for fold in self.folds]
+        owners, slides = np.nonzero(masks)
         targets = targets_of(subjects[at] for at in slides)
-        pooled = np.stack([self._outcome(fold, at, rule).pooled[ENSEMBLE] for fold, at in pairs])
-        by_fold = {
-            fold.name: self.task.decide(targets[~fold.test[slides]], pooled[~fold.test[slides]])
-            for fold in self.folds
-        }
+        if inner:
+            sets = self.study.sets
+            blended = [
+                mean(self.fits[s, fold.name].held_out() for s in sets) for fold in self.folds
+            ]
+            pooled = np.stack(blended)[owners, slides]
+        else:
+            pairs = zip(owners.tolist(), slides.tolist(), strict=True)
+            outcomes = (self._outcome(self.folds[number], at, rule) for number, at in pairs)
+            pooled = np.stack([outcome.pooled[ENSEMBLE] for outcome in outcomes])
+        by_fold = {}
+        for number, fold in enumerate(self.folds):
+            used = owners == number if inner else ~fold.test[slides]
+            by_fold[fold.name] = self.task.decide(targets[used], pooled[used])
         tested = [
             [
                 Case(subjects[at], self._outcome(fold, at, rule), by_fold[fold.name])
@@ -134,8 +143,17 @@ class HeldOut:
             views = grids_of(subject.slide, rows.sets)
             rows = Selection({sets: self._all_rows[: len(view)] for sets, view in views.items()})
 
+        @cache
+        def pooled(name: str) -> np.ndarray:
+            """Which rows are detected is known only once all sets are fitted."""
+            summary = summarise(subject.slide.features(name, np.float16)[rows.of(name)])
+            return self.fits[name, fold.name].pooled(summary, validation=fold.validation[at])
+
         def read(name: str) -> Prediction:
             found = self.fits[name, fold.name].prediction(at)
-            return found.at(rows.of(name)) if self.detect else found
+            if not self.detect:
+                return found
+            slide = found.slide if found.slide is None or rows is subject.rows else pooled(name)
+            return replace(found.at(rows.of(name)), slide=slide)
 
         return Outcome.on_demand(rows, read)

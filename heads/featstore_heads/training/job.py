@@ -88,7 +88,7 @@ def train(
     independent: bool = False,
     region: str | None = None,
     min_region_fraction: float = 0.0,
-    head: Any = "mlp",
+    head: Any = None,
     preset: str | None = None,
     epochs: int | None = None,
     sets: SetChoice | None = None,
@@ -147,7 +147,8 @@ def train(
         log(f"No rows are kept in memory, but a run may still need {WORKING_BYTES / GB:g} GB.")
 
     # A head given as an object may have changed since an earlier run, and nothing would show it.
-    with draft.open(_job(study, plan, settings, head) if isinstance(head, str) else None):
+    named = head is None or isinstance(head, str)
+    with draft.open(_job(study, plan, settings, trainer.name) if named else None):
         detect = can_detect(study, plan)
         fits = CrossValidation(study, kind, plan, trainer, detect, seed, draft).run(budget, log)
         return _finish(HeldOut(study, kind, plan, fits, detect), settings, trainer, draft)

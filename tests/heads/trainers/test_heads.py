@@ -22,6 +22,7 @@ from tests.heads import cohorts
 from tests.heads.cohorts import DIM, column
 
 HEADS = {
+    "blend": "blend",
     "linear": "linear",
     "mlp": Mlp(width=64, rate=3e-3),
     "paper": PaperMlp(width=64, epochs=10),
@@ -89,7 +90,7 @@ def test_three_classes_are_learnt_and_scored_as_in_training(head, tmp_path):
         assert column(rows, name) == pytest.approx(column(result.predictions, name), abs=1e-6)
 
 
-@pytest.mark.parametrize("name", ["linear", "mlp", "attention"])
+@pytest.mark.parametrize("name", ["blend", "linear", "mlp", "attention"])
 def test_rare_classes_and_huge_slides_do_not_skew_training(name, tmp_path):
     """Ten negatives hold nine rows in ten, and look like positives on an axis of their own."""
 
@@ -128,6 +129,10 @@ def test_attention_finds_the_few_rows_that_a_mean_drowns(tmp_path):
     assert made.train(tmp_path / "line").auc["10x"]["slide"] < 0.75
     result = made.train(tmp_path / "model", head="attention")
     assert result.auc["10x"]["slide"] > 0.9
+    featstore_heads.score(result, made.path, out=tmp_path / "o.csv", locations=tmp_path / "l.csv")
+    weights = column(cohorts.read_csv(tmp_path / "l.csv"), "attention").reshape(100, 60)
+    assert weights.sum(axis=1) == pytest.approx(1, abs=1e-4)
+    assert (weights[1::2].argmax(axis=1) == 0).mean() > 0.9
 
 
 def test_the_ridge_path_is_the_direct_solution():
@@ -169,7 +174,7 @@ def test_the_papers_rate_warms_up_for_20_steps_then_follows_a_cosine():
 def test_features_that_never_vary_give_chance_and_no_error(tmp_path):
     made = one_scale(tmp_path, [0, 1] * 5, draw=lambda rng, rows, *_: np.ones((rows, DIM)),
                      rows=lambda patient: patient + 1)  # fmt: skip
-    for name in ("linear", "mlp", "attention"):
+    for name in ("blend", "linear", "mlp", "attention"):
         assert made.train(tmp_path / name, head=HEADS[name]).auc["10x"]["slide"] == 0.5
 
 
@@ -212,7 +217,7 @@ def test_a_head_of_ones_own_trains_and_scores(cohort, newcomers, tmp_path):
         score()
 
 
-@pytest.mark.parametrize("head", ["forest", LinearRegression(), LogisticRegression, None])
+@pytest.mark.parametrize("head", ["forest", LinearRegression(), LogisticRegression, 7])
 def test_what_is_not_a_head_is_refused(cohort, head, tmp_path):
     with pytest.raises(SettingsError, match="is not a head"):
         cohort.train(tmp_path / "model", head=head)

@@ -149,7 +149,8 @@ class _Run:
             cautions = [(TITLES[m], cautions_of(self.root / name / m)) for m in frozen]
             ordered: dict[str, MethodPredictions] = {method: own[method] for method in plan.methods}
             tables[name] = tabulate(name, ordered, plan.seed, merged_cautions(cautions))
-        heads = f"the {plan.heads.head} head{' with the paper preset' if plan.heads.preset else ''}"
+        head = choose_head(plan.heads.head, plan.heads.preset, plan.heads.epochs)
+        heads = f"the {head.name} head{' with the paper preset' if plan.heads.preset else ''}"
         budget = [f"{TITLES[method]}: {self.budget[method]}." for method in plan.methods]
         budget.append(
             f"Frozen encoders get {heads}. Stain: {self.stain.method}. Seed: {plan.seed}."

@@ -110,7 +110,7 @@ _EXTRACTED = {*Slides.model_fields, "annotations", "annotation_origin", "overlap
 class Heads(Options):
     """The options of `featstore train` that all cohorts share."""
 
-    head: Literal["mlp", "linear", "attention"] = "mlp"
+    head: Literal["blend", "mlp", "linear", "attention"] | None = None
     preset: Literal["paper"] | None = None
     epochs: int | None = Field(default=None, ge=1)
     folds: int = Field(default=5, ge=3)
