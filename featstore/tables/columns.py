@@ -45,13 +45,13 @@ class Table:
     rows: list[Row]
 
     def has(self, name: str) -> bool:
-        return _key(name) in map(_key, self.header)
+        return heading_key(name) in map(heading_key, self.header)
 
     def no_column(self, names: Sequence[str], advice: str) -> TableError:
         """The error for a column that is not there, with the headings that come near it."""
-        headings = {_key(heading): heading for heading in self.header if heading}
+        headings = {heading_key(heading): heading for heading in self.header if heading}
         near = []
-        for name in map(_key, names):
+        for name in map(heading_key, names):
             near += difflib.get_close_matches(name, headings, n=5)
             near += [key for key in headings if name in key]
         if near:
@@ -92,7 +92,7 @@ def read_table(
     return Table(path, header.cells, columns, rows)
 
 
-def _key(heading: str) -> str:
+def heading_key(heading: str) -> str:
     """`Slide ID`, `slide_id` and `#SlideID` are one name."""
     return re.sub(r"^#|[ _]|[-.](?=\w)", "", normalise(heading))
 
@@ -100,7 +100,7 @@ def _key(heading: str) -> str:
 def _find_header(
     path: Path, sheets: list[Sheet], roles: Mapping[str, Sequence[str]], option: str | None
 ) -> _Header:
-    wanted = [{_key(name) for name in names} for names in roles.values()]
+    wanted = [{heading_key(name) for name in names} for names in roles.values()]
     best = []
     for sheet in sheets:
         filled = (row for row in sheet.glance() if "".join(row[1]).strip(SEPARATORS + " "))
@@ -109,7 +109,7 @@ def _find_header(
             if (seen := seen + len(cells)) > _HEADER_CELLS:
                 break
             headings = [unescape(cell.strip()) for cell in cells]
-            keys = {_key(heading) for heading in headings if heading}
+            keys = {heading_key(heading) for heading in headings if heading}
             hits = [not keys.isdisjoint(names) for names in wanted]
             # Distinct words, since data rows can be as wide as the header but seldom as wordy.
             words = sum(not key[:1].isdigit() for key in keys)
@@ -129,8 +129,8 @@ def _find_header(
 
 def _place(path: Path, header: list[str], names: Sequence[str]) -> int | None:
     for name in names:
-        key = _key(name)
-        alike = [place for place, heading in enumerate(header) if _key(heading) == key]
+        key = heading_key(name)
+        alike = [place for place, heading in enumerate(header) if heading_key(heading) == key]
         places = [place for place in alike if header[place] == name] or alike
         if len(places) > 1:
             raise TableError(

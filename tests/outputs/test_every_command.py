@@ -32,6 +32,7 @@ OUTPUTS = {
     ("annotate", "store"): ("annotate {} slides", ["x/zarr.json"]),
     ("remove", "store"): ("remove {} --slides a", ["x/zarr.json", "x/slides/a/zarr.json"]),
     ("rename", "store"): ("rename {} a b", ["x/zarr.json", "x/slides/a/zarr.json"]),
+    ("qc", "out"): ("qc n.zarr --out {}", ["x/index.html", "x/qc.csv"]),
     ("train", "out"): (
         "train s.zarr --labels s.csv --target label --head linear --out {}",
         ["x/model.json", "x/predictions.csv", "x/report.html"],
@@ -68,6 +69,7 @@ INPUTS = {
     "annotate": "folder",
     "train": "stores labels slide_table folds_from key",
     "score": "model stores labels slide_table key",
+    "qc": "store labels slide_table slides",
     "search": "stores slides",
     "pretrain": "slides manifest stain_target init exclude",
     "compare": "inputs stores",

@@ -67,6 +67,7 @@ for _command in (
     extraction.preview,
     extraction.extract,
     annotate.annotate,
+    explore.qc,
     heads.train,
     heads.score,
     explore.search,

@@ -1,10 +1,13 @@
 """`qc`, `search` and `view`."""
 
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from featstore.text import some
+from featstore_cli.commands.heads import sheet_option, slide_table_option
 from featstore_cli.commands.output import count, json_option, print_json, say
 
 _set = click.option(
@@ -17,12 +20,63 @@ def slides_option(purpose: str) -> Any:
     return click.option("--slides", metavar="DIR", multiple=True, help=text)
 
 
+def _tables(command: Callable[..., None]) -> Callable[..., None]:
+    options = (
+        click.option(
+            "--labels", metavar="TABLE", multiple=True, help="Labels and sites. May be repeated."
+        ),
+        click.option("--target", metavar="COLUMN", help="The column of labels to show."),
+        slide_table_option,
+        sheet_option,
+        *(
+            click.option(f"--{role}-column", metavar="COLUMN", help=f"The column of {what}.")
+            for role, what in (
+                ("slide", "slide ids, as in train"),
+                ("patient", "patients, as in train"),
+                ("site", "sites, if not site, centre, center, hospital or institution"),
+            )
+        ),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 def say_not_found(slides: list[str]) -> None:
     if slides:
         say(
             f"No file under --slides has the content of {count(len(slides), 'slide')} "
             f"({some(slides, 3)})."
         )
+
+
+@click.command()
+@click.argument("store")
+@click.option("--out", metavar="DIR", required=True, help="The folder for index.html and qc.csv.")
+@_tables
+@_set
+@slides_option("for sharp example patches")
+@json_option
+def qc(store: str, slides: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Check a cohort for site effects, duplicates and poor slides."""
+    from featstore.explore import qc
+
+    if slides:
+        from featstore.pixels.originals import Originals
+
+        options["patch"] = Originals(slides).patch
+    result = qc(store, log=say, **options)
+    flagged = sum(map(bool, result.flags.values()))
+    counts = Counter(flag for flags in result.flags.values() for flag in flags).most_common()
+    kinds = ", ".join(f"{number:,} {flag}" for flag, number in counts)
+    say(f"{flagged:,} of {count(len(result.flags), 'slide')} flagged{kinds and ': '}{kinds}.")
+    for way, effect in result.site_effects.items():
+        say(f"The features alone predict the {way} with an AUC of {effect.auc:.2f}.")
+    for note in result.unmeasured:
+        say(note)
+    say(f"Page: {result.page}")
+    if as_json:
+        print_json(result.to_json())
 
 
 @click.command(context_settings={"show_default": True})

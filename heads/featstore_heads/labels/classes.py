@@ -7,17 +7,11 @@ from collections.abc import Collection, Iterable, Sequence
 from featstore.errors import SettingsError
 from featstore.tables.columns import TableError
 from featstore.tables.csv_files import unescape
+from featstore.tables.missing import is_missing
 from featstore.text import normalise, some
 
 MAX_CLASSES = 100
 
-# How spreadsheets, R, pandas and the TCGA exports write a missing value. "None" and "-" are not
-# here: they are grades and test results.
-_MISSING = {
-    *("", "na", "n/a", "n.a", "<na>", "nan", "null", "?", "--", "missing", "unknown"),
-    *("not available", "not applicable", "not evaluated", "not reported"),
-    *("#n/a", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"),
-}
 _PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"))
 # pandas writes 1.0 in a column that has gaps, and NumPy writes 1.000e+00.
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+|(?:[.,]0+)?[eE]\+?0+)")
@@ -26,7 +20,7 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+|(?:[.,]0+)?[eE]\+?0+)")
 def class_key(label: str) -> str:
     """The form in which labels are compared. It is empty for a missing label."""
     key = _plain(normalise(unescape(label))).removesuffix(".")
-    return "" if key.strip("[]") in _MISSING else key
+    return "" if is_missing(key) else key
 
 
 def class_names(labels: Iterable[str]) -> dict[str, str]:
