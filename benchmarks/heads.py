@@ -122,7 +122,10 @@ def memory(bench: Bench) -> None:
 def accuracy(bench: Bench) -> None:
     """On a store that is small enough for all 100 epochs of the paper's recipe."""
     small = Bench(bench.model.parent, 200, 24, 1.3, scales=1)
-    for name, options in (("mlp", ("--head", "mlp")), ("mlp --preset paper", ("--preset", "paper"))):
+    for name, options in (
+        ("mlp", ("--head", "mlp")),
+        ("mlp --preset paper", ("--preset", "paper")),
+    ):
         print(f"{name} on 200 x 24 rows at one scale: {_aucs(small.train(*options))}")
 
 

@@ -96,7 +96,7 @@ def test_fused_kernels_are_kept_unless_they_fail_or_lose(fake, monkeypatch, trou
     assert fused.called == (trouble is None)
 
 
-@pytest.mark.filterwarnings("ignore:Accessing the data pointer", "ignore:CUDA is not available")
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
 def test_a_step_of_pretraining_stays_on_the_gpu(fake, monkeypatch):
     def backward(optimiser, loss):  # autograd's threads need a driver
         assert (loss.device, loss.dtype, loss.shape) == (GPU.torch, torch.float32, ())
@@ -117,6 +117,8 @@ def test_a_step_of_pretraining_stays_on_the_gpu(fake, monkeypatch):
         state = {name: value.to(device) for name, value in network.state_dict().items()}
         network.load_state_dict(state, assign=True)
 
+    # torch would copy the storage of a fake tensor, which writes to memory that is not its own.
+    monkeypatch.setattr(FakeTensor, "__deepcopy__", lambda tensor, _: tensor.detach().clone())
     monkeypatch.setattr(networks.Network, "to", moved)
     monkeypatch.setattr(networks.Optimiser, "backward", backward)
     monkeypatch.setattr("featstore.pretrain.batches.read_ahead", map)
