@@ -1,6 +1,8 @@
 """Times of `search`, `qc` and the viewer, on large synthetic stores that are kept in WORK_DIR.
 
 python -m benchmarks.explore WORK_DIR search|recall|ten-million|qc|viewer
+
+`viewer` needs Chromium, and FEATSTORE_SAMPLES for the pictures that pave its slide.
 """
 
 import shutil
@@ -11,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.explore_stores import vector_store
+from benchmarks.explore_viewer import viewer
 from benchmarks.process import FEATSTORE, timed
 from featstore.explore import Searcher
 from featstore.explore.codes import unit
@@ -68,6 +71,11 @@ def print_recall(store: Store, queries: list[tuple[str, int]]) -> None:
     print(f"share of the exact top {TOP}: mean {np.mean(shares):.3f}, lowest {min(shares):.2f}")
 
 
+def qc(work: Path) -> None:
+    run = timed(FEATSTORE, "qc", million(work).location, "--out", work / "qc")
+    print(f"qc of 400 slides and 1,000,000 rows: {run.seconds:.1f} s, {run.peak_gb:.2f} GB")
+
+
 def ten_million(work: Path) -> None:
     """The million's slides ten times over, as hard links. Copies share their index entries."""
     source, target = million(work), work / "ten-million.zarr"
@@ -88,4 +96,5 @@ def ten_million(work: Path) -> None:
 
 if __name__ == "__main__":
     parts = {"search": search, "recall": recall, "ten-million": ten_million}
+    parts |= {"qc": qc, "viewer": viewer}
     parts[sys.argv[2]](Path(sys.argv[1]))

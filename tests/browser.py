@@ -4,8 +4,19 @@ import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager
 
 import pytest
+
+
+@contextmanager
+def driven():
+    """A browser to click in."""
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
 
 
 def rendered(page, *flags):

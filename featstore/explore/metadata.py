@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from featstore.errors import SettingsError
 from featstore.identity.origins import slide_origins
 from featstore.patient_ids import tcga_barcode, told_apart
 from featstore.store import Store
+from featstore.store.layout import LABELS
 from featstore.tables.columns import TableError, heading_key
 from featstore.tables.joining import Joined, agreed, join, known_patients, one_spelling
 from featstore.tables.label_tables import TableFiles, Tables, read_label_tables, table_paths
@@ -43,7 +45,13 @@ class Metadata:
 
 
 def read_metadata(store: Store, options: TableOptions) -> Metadata:
-    """Without a `target`, the labels are the first six columns that have 2 to 12 values."""
+    """Without a `target`, the labels are the first six columns that have 2 to 12 values.
+
+    Without tables, those of a pack are read.
+    """
+    has_table = LABELS in store.attachments and Path(store.location).exists()
+    if has_table and not table_paths(options.labels):
+        options = replace(options, labels=store.location)  # a pack stands for its table
     records = store.records(damage={})
     ids, (origins, labs) = [record.id for record in records], slide_origins([store])
     recorded = {record.id: record.patient for record in records if record.patient}

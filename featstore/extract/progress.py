@@ -14,10 +14,7 @@ Status = Literal["extracted", "skipped", "empty", "failed", "removed"]
 
 @dataclass(frozen=True)
 class SlideOutcome:
-    """How one slide ended. `error` may also tell of one that was extracted.
-
-    Such a slide has unusable outlines, or is too coarse for some of the feature sets.
-    """
+    """How one slide ended. `error` may also tell of unusable outlines on an extracted slide."""
 
     slide: str
     status: Status
@@ -26,7 +23,10 @@ class SlideOutcome:
     notes: tuple[str, ...] = ()
     arithmetic: Mapping[str, str] = field(default_factory=dict)
     """For each feature set that was written."""
-    embeddings: int = 0
+
+    @property
+    def embeddings(self) -> int:
+        return self.rows * len(self.arithmetic)
 
 
 @dataclass(frozen=True)

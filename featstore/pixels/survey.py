@@ -14,7 +14,6 @@ from featstore.pixels.stopwatch import Stopwatch
 from featstore.slides.slide import Slide
 from featstore.stain.fit import fit_slide
 from featstore.store.records import StainFit
-from featstore.units import Microns
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,6 @@ class Survey:
     canvas: Canvas
     overview: Overview
     centers: np.ndarray
-    stride_um: Microns
     stain: StainFit | None
 
     @property
@@ -54,7 +52,7 @@ def survey(
             sample = tissue_pixels(canvas, seen.mask)
         with clock("stain"):
             fit = fit_slide(sample, stain.target)
-    return Survey(canvas, seen, centers, Microns(stride_um), fit)
+    return Survey(canvas, seen, centers, fit)
 
 
 def reason_for(error: Exception) -> str:

@@ -70,6 +70,7 @@ INPUTS = {
     "train": "stores labels slide_table folds_from key",
     "score": "model stores labels slide_table key",
     "qc": "store labels slide_table slides",
+    "view": "store model slides labels slide_table",
     "search": "stores slides",
     "pretrain": "slides manifest stain_target init exclude",
     "compare": "inputs stores",

@@ -64,13 +64,13 @@ def main() -> None:
 
 for _command in (
     demo.demo,
-    extraction.encoders,
     extraction.preview,
     extraction.extract,
     annotate.annotate,
     explore.qc,
     heads.train,
     heads.score,
+    explore.view,
     explore.search,
     pretraining.pretrain,
     pretraining.compare,

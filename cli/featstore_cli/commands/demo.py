@@ -1,5 +1,10 @@
 """`demo`."""
 
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
 import click
 
 from featstore_cli.commands.output import count, say
@@ -23,3 +28,7 @@ def demo(folder: str) -> None:
     )
     say(f"Scores of {count(result.scored.slides, 'new slide')}: {result.scored.out}")
     say(f"Report: {result.trained.report}")
+    command = ["featstore", "view", Path(folder, "cohort.zarr"), "--model", result.trained.model]
+    command += ["--slides", Path(folder, "slides")]
+    quoted = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    say(f"To see the slides, their heatmaps and similar patches:\n  {quoted([*map(str, command)])}")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -122,3 +123,33 @@ def search(
         say(f"Contact sheet: {sheet.path}")
     if as_json:
         print_json(result.to_json() | {"sheet": sheet and str(sheet.path)})
+
+
+@click.command()
+@click.argument("store")
+@click.option("--model", metavar="MODEL", help="A trained model, for scores and heatmaps.")
+@slides_option("for full resolution")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=0,
+    metavar="N",
+    help="On 127.0.0.1. [default: any that is free]",
+)
+@click.option(
+    "--region",
+    metavar="NAME|any|tissue|auto",
+    help="The rows to score, if not those that the model was trained on.",
+)
+@_tables
+@json_option
+def view(store: str, as_json: bool, **options: Any) -> None:
+    """Browse slides, heatmaps and similar patches in a web browser."""
+    from featstore_cli.workflows.viewer import view
+
+    with suppress(KeyboardInterrupt), view(store, log=say, **options) as viewer:
+        say(f"Open {viewer.url}")
+        say("It is for this computer alone. Press Ctrl-C to stop.")
+        if as_json:
+            print_json({"url": viewer.url})
+        viewer.wait()

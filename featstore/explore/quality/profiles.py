@@ -60,7 +60,7 @@ def _profile(slide: StoredSlide, name: str, sample_rows: int) -> Profile:
     mean = values.mean(axis=0)
     variance = float(np.square(values - mean).sum()) / max(1, len(values) - 1)
     sharpness, ink = None, None
-    if quality := getattr(slide, "quality", None):
+    if quality := slide.quality:
         ink = float(np.mean(quality["ink"] >= INKED_LOCATION))
         if np.isfinite(quality["sharpness"]).any():
             sharpness = np.nanpercentile(quality["sharpness"], _PERCENTILES)

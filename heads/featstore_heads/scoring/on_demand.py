@@ -1,0 +1,108 @@
+"""A model on single slides of one store, with the results that `score` gives, and no files."""
+
+import csv
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from featstore.errors import FeatstoreError
+from featstore.identity.keys import Keys
+from featstore.identity.people import identify
+from featstore.store import Store, StoredSlide
+from featstore.store.compatibility import require_same_features
+from featstore.store.regions import TISSUE
+from featstore.tables.csv_files import read_csv
+from featstore.text import capitalised
+from featstore_heads.data.selection import missing_sets, select_rows
+from featstore_heads.data.sources import gather_slides
+from featstore_heads.labels.classes import class_key
+from featstore_heads.model import Model
+from featstore_heads.scoring.ensemble import Ensemble
+from featstore_heads.scoring.heatmaps import Heatmaps, heatmaps
+from featstore_heads.scoring.overlap import find_overlap
+from featstore_heads.scoring.region_rule import choose_rule, refusal
+from featstore_heads.settings import AUTO, ENSEMBLE, PathLike
+
+
+@dataclass(frozen=True)
+class SlideScore:
+    """`seen` is `slide` or `patient` if training had it: only folds that tested it then score it.
+
+    With a label, `error` is one minus its probability or the distance from it, and `wrong` says
+    whether the `call` is another class.
+    """
+
+    score: float
+    call: str | None
+    seen: str | None
+    error: float | None
+    wrong: bool | None
+
+
+class Scorer:
+    """Threads may share it."""
+
+    def __init__(self, model: PathLike, store: Store, region: str | None = None) -> None:
+        self.model = Model(model)
+        self._store, self._manifest = store, self.model.manifest
+        require_same_features(self.model, store, self._manifest.sets)
+        self._slides, _ = gather_slides([store], damage={})
+        self._rule = choose_rule(self.model, self._slides, region)
+        self._ensemble = Ensemble(self.model, None, {})
+
+    @property
+    def target(self) -> str:
+        """The column of labels to show beside the scores."""
+        return self._manifest.settings.target
+
+    @property
+    def title(self) -> str:
+        task = self._manifest.task
+        many = task.outputs > 2
+        return "Highest class probability" if many else capitalised(task.title(task.outputs - 1))
+
+    def trained_labels(self) -> dict[str, str]:
+        return self._predictions("label")
+
+    def trained_sites(self) -> dict[str, str]:
+        return self._predictions("site")
+
+    def _predictions(self, column: str) -> dict[str, str]:
+        """A column of the model's predictions, for slides that it has under the same id."""
+        members = {member.id: member.fingerprint for member in self.model.roster.slides}
+        same = {s for s, own in self._slides.items() if members.get(s) == own.record.fingerprint}
+        with suppress(OSError, ValueError, KeyError, csv.Error):  # a packed model has none
+            rows = read_csv(Path(self.model.location) / "predictions.csv")
+            return {
+                row["slide"]: row[column] for row in rows if row["slide"] in same and row[column]
+            }
+        return {}
+
+    def recognise(self, patients: Mapping[str, str], origins: Mapping[str, str]) -> None:
+        """Find the slides and patients that training had. This comes before any `score`."""
+        keys, sets = Keys(None, [self.model.location, self._store.location]), self._manifest.sets
+        identities = identify(self._slides, sets, patients, origins, keys)
+        self._overlaps = find_overlap(
+            self.model.roster, sets, self._slides, identities, {}, keys, independent=False
+        )
+
+    def score(self, slide: StoredSlide, label: str | None) -> tuple[SlideScore, Heatmaps]:
+        """Raises `FeatstoreError` with the reason if the slide cannot be scored."""
+        manifest, task, rule = self._manifest, self._manifest.task, self._rule
+        known = self._slides.get(slide.id)
+        if known is None or known.record.fingerprint != slide.record.fingerprint:
+            raise FeatstoreError(f"Slide {slide.id} is new in the store. Start again to score it.")
+        if missing := missing_sets(slide, manifest.sets):
+            raise FeatstoreError(f"Not scored, since it has {missing}.")
+        searched, least = TISSUE if rule == AUTO else rule, manifest.settings.min_region_fraction
+        if isinstance(rows := select_rows(slide, manifest.sets, searched, least), str):
+            raise FeatstoreError(refusal({slide.id: rows}, manifest, rule))
+        overlap = self._overlaps[slide.id]
+        scored = self._ensemble.score(slide, rule, rows, overlap.seen, overlap.folds)
+        cells = task.score_cells(scored.outcome.pooled, scored.decision)
+        score, call, error, wrong = cells[task.column], cells.get("call"), None, None
+        if label and (key := class_key(label)) in (keys := [*map(class_key, task.classes)]):
+            error = 1 - float(scored.outcome.pooled[ENSEMBLE][keys.index(key)])
+            wrong = key != class_key(call or "")
+        return SlideScore(score, call, scored.seen, error, wrong), heatmaps(scored, task)
