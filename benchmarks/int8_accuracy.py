@@ -1,15 +1,115 @@
-"""The sample cohort's AUC from int8 features, beside that from the default arithmetic.
+"""How far the default arithmetic strays from float32, on real tissue that calibration never saw.
 
-python -m benchmarks.int8_accuracy WORK_DIR
+python -m benchmarks.int8_accuracy WORK_DIR keeps its stores there, and uses them again.
 """
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.cohort import cohort_auc
+import numpy as np
+import tifffile
+import torch
+from PIL import Image
+
+import featstore
+import featstore_heads
+from benchmarks.paving import samples
+from featstore.encoders.encoder import FLOAT32, MIXED
+from featstore.encoders.resnet50.weights import load_resnets
+from featstore.extract import extract
+from featstore.stain.apply import Repainter
+from featstore.stain.fit import DEFAULT_TARGET, fit_slide
+
+_CPU = torch.device("cpu")
+_PICTURES = {  # each with the factors by which it is reduced
+    "Other scans": {
+        "slides/OS-1-detail.ome.tif": (1, 2, 4),
+        "slides/tcga-cr-7395-01a-01-ts1.svs": (1, 2, 4, 8),
+        "slides/CropBreastSlide.tiff": (1, 2, 4),
+    },
+    "Ink": {f"faults/{name}.png": (1, 2) for name in ("red-pen", "black-pen")},
+    "Fat, film and IHC": {f"faults/{name}.png": (1, 2) for name in ("fat", "lilac-film", "ihc")},
+}
+
+
+def cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return torch.cosine_similarity(torch.tensor(a).double(), torch.tensor(b).double()).numpy()
+
+
+def show(name: str, found: np.ndarray, more: str = "") -> None:
+    print(
+        f"| {name} | {len(found):,} | {found.mean():.5f} | {found.min():.5f} | {more}", flush=True
+    )
+
+
+def crops(file: str, factors: tuple[int, ...]) -> Iterator[torch.Tensor]:
+    """Six patches a factor, from the palest to the darkest. Every other one is normalised."""
+    path = samples() / file
+    whole = Image.open(path) if path.suffix == ".png" else Image.fromarray(tifffile.imread(path))
+    for factor in factors:
+        rgb = np.asarray(whole.convert("RGB").reduce(factor))
+        rgb = np.pad(rgb, [(0, -side % 224) for side in rgb.shape[:2]] + [(0, 0)], "maximum")
+        cells = (
+            rgb.reshape(len(rgb) // 224, 224, -1, 224, 3).swapaxes(1, 2).reshape(-1, 224, 224, 3)
+        )
+        repaint = Repainter(
+            fit_slide(rgb[::8, ::8].reshape(-1, 3), DEFAULT_TARGET), DEFAULT_TARGET, _CPU
+        )
+        ranks = np.unique(np.linspace(0, len(cells) - 1, 6).astype(int))
+        for number, at in enumerate(np.argsort(-cells.mean((1, 2, 3)))[ranks]):
+            patch = torch.tensor(cells[at]).permute(2, 0, 1)
+            yield (repaint(patch) if (number + factor) % 2 else patch).float()
+
+
+def hard_patches() -> None:
+    encoder = load_resnets("timm/resnet50.tv_in1k", ["10x"])["10x"]
+    networks = [encoder.network(_CPU, how) for how in (FLOAT32, MIXED)]
+    groups = {
+        name: torch.stack([patch for item in files.items() for patch in crops(*item)])
+        for name, files in _PICTURES.items()
+    }
+    scans = groups["Other scans"][1::2]
+    folded = scans.clone()
+    folded[..., 60:170] *= scans.flip(2)[..., 60:170] / 255
+    groups["Folds (synthetic: two layers of those scans)"] = folded.round()
+    groups["Near-blank (synthetic: those scans at 15% contrast)"] = (207 + 0.15 * scans).round()
+    for name, patches in groups.items():
+        exact, fast = (torch.cat([run(part) for part in patches.split(4)]) for run in networks)
+        redone = torch.isclose(exact, fast, atol=1e-4).all(1).sum()
+        show(name, cosines(exact.numpy(), fast.numpy()), f"{redone} in float32")
+
+
+def cohort(work: Path) -> None:
+    paths = [work / f"{precision}.zarr" for precision in ("float32", "auto")]
+    for path in paths:
+        if not path.exists():
+            extract(samples() / "cohort/slides", path, precision=path.stem, device="cpu")
+    stores = [featstore.open_store(path) for path in paths]
+    for name in stores[0].feature_sets:
+        exact, fast = (np.concatenate([s[i].features(name) for i in s.slide_ids]) for s in stores)
+        found = cosines(exact, fast)
+        show(f"The cohort at {name}", found, f"{(found > 0.999999).sum()} in float32")
+    labels = {"labels": samples() / "cohort/labels.csv", "target": "diagnosis"}
+    for head in ("blend", "linear", "mlp"):
+        model = work / head
+        if not model.exists():
+            featstore_heads.train(
+                paths[0], **labels, positive="malignant", split_by="slide", head=head, out=model
+            )
+        before, after = (
+            featstore_heads.score(model, p, out=work / "scores.csv").rows for p in paths
+        )
+        moved = {
+            column: round(
+                max(abs(a[column] - b[column]) for a, b in zip(before, after, strict=True)), 4
+            )
+            for column in ("probability", *stores[0].feature_sets)
+        }
+        print(f"Largest change of a slide's probability, {head} head: {moved}")
+
 
 if __name__ == "__main__":
-    for precision in ("auto", "int8"):
-        found = cohort_auc(Path(sys.argv[1]) / precision, repeats=5, precision=precision)
-        cells = (f"{own['patch']:.3f}, {own['slide']:.3f}" for own in found.values())
-        print(f"| {precision} | {' | '.join(cells)} |")
+    print("| Patches | Rows | Mean cosine | Lowest |")
+    hard_patches()
+    cohort(Path(sys.argv[1]))

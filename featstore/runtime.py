@@ -22,9 +22,10 @@ def has_bfloat16() -> bool:
     return _uses_avx512() and torch.cpu._is_avx512_bf16_supported()
 
 
-def has_int8() -> bool:
-    """Without VNNI, sums of products saturate at 16 bits, and the results would differ."""
-    return _uses_avx512() and torch.cpu._is_vnni_supported()
+def has_onednn() -> bool:
+    """Whether oneDNN's x86 kernels are in use. This follows ATEN_CPU_CAPABILITY."""
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return x86 and torch.backends.mkldnn.is_available()
 
 
 def _uses_avx512() -> bool:

@@ -156,9 +156,9 @@ def test_only_the_command_line_tunes_malloc(slide, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("limit", [{"ONEDNN_MAX_CPU_ISA": "AVX2"}, {"ATEN_CPU_CAPABILITY": "avx2"}])
-def test_a_cpu_held_to_avx2_has_neither_bfloat16_nor_int8(limit):
+def test_a_cpu_held_to_avx2_has_no_bfloat16(limit):
     if backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("this CPU has no AVX-512")
-    script = "from featstore.runtime import *; print(has_bfloat16(), has_int8())"
+    script = "from featstore.runtime import *; print(has_bfloat16())"
     found = subprocess.check_output([sys.executable, "-c", script], env=os.environ | limit)
-    assert found.split() == [b"False", b"False"]
+    assert found.split() == [b"False"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from featstore.encoders.device import Device, is_out_of_memory
-from featstore.encoders.encoder import FLOAT32, INT8, Arithmetic, Encoder, Network
+from featstore.encoders.encoder import FLOAT32, INT8, MIXED, Arithmetic, Encoder, Network
 from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatureSpaceError
 from featstore.store.space import lowest_cosine
@@ -23,6 +23,8 @@ MIN_COSINE = 0.999
 
 CHECKED_PATCHES = 8
 """Per feature set and job."""
+
+_MIXED_PATCHES = 2  # it watches every patch itself, so this checks only the machine
 
 _CLEAR_PASS = 0.9995  # after a narrower one, the next slide is checked too
 
@@ -67,7 +69,7 @@ class Embedder:
         return too_many > 1
 
     def arithmetic(self, name: str) -> str:
-        return str(self._types[name][0].dtype).removeprefix("torch.")
+        return self._types[name][0].name
 
     def submit(
         self, name: str, patches: Tensor, keep: Callable[[np.ndarray], None]
@@ -83,8 +85,9 @@ class Embedder:
 
     def unchecked(self) -> int:
         """How many more locations `check` wants to see."""
-        doubtful = any(len(types) > 1 for types in self._types.values())
-        return max(0, CHECKED_PATCHES - self._checked) if doubtful else 0
+        doubtful = {types[0] for types in self._types.values() if len(types) > 1}
+        wanted = _MIXED_PATCHES if doubtful == {MIXED} else CHECKED_PATCHES
+        return max(0, wanted - self._checked) if doubtful else 0
 
     def check(self, patches: Mapping[str, Tensor]) -> None:
         """Give up, for each set, what strays from float32 on these real patches, or is slow."""
@@ -98,7 +101,7 @@ class Embedder:
                     _require_int8(cosine, self._encoders[name])
                     break
                 if cosine >= MIN_COSINE and not self._loses(name, patches[name]):
-                    if cosine < _CLEAR_PASS:
+                    if cosine < _CLEAR_PASS and types[0] != MIXED:
                         self._checked = 0
                     break
                 types.pop(0)

@@ -23,8 +23,14 @@ class Arithmetic(NamedTuple):
     dtype: torch.dtype
     fused: bool = False
 
+    @property
+    def name(self) -> str:
+        return "int8+float32" if self == MIXED else str(self.dtype).removeprefix("torch.")
+
 
 FLOAT32, INT8 = Arithmetic(torch.float32), Arithmetic(torch.int8)
+MIXED = Arithmetic(torch.uint8)
+"""8-bit convolutions among float32 ones, whose rows stand in for those of float32."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import torch
 from featstore.encoders.device import pick_device
 from featstore.encoders.embedder import Embedder
 from featstore.encoders.resnet50.encoder import ResNet50
-from featstore.encoders.resnet50.int8 import calibrate, has_int8
+from featstore.encoders.resnet50.int8 import calibrate
 from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatstoreError, SettingsError, SlideError
 from featstore.extract.pipeline import Pipeline, by_set
@@ -17,6 +17,7 @@ from featstore.pixels.grid import spread_order
 from featstore.pixels.inputs import Inputs
 from featstore.pixels.patches import PatchCutter, Patches, joined
 from featstore.pixels.survey import survey
+from featstore.runtime import has_onednn
 from featstore.slides.slide import open_slide
 from featstore.store import FeatureSpace
 from featstore.units import CELL_UM
@@ -32,8 +33,8 @@ def int8_device(device: str) -> str:
 
 def quantised(pipeline: Pipeline, known: FeatureSpace | None, inputs: Inputs) -> Pipeline:
     """The recipe with ranges: those `known`, or built in, or else measured on the first slides."""
-    if not has_int8():
-        raise FeatstoreError("--precision int8 needs a CPU with AVX-512 VNNI. Leave it out here.")
+    if not has_onednn():
+        raise FeatstoreError("--precision int8 needs an x86 CPU with AVX2. Leave it out here.")
     built_in = json.loads(
         files("featstore.encoders.resnet50").joinpath("int8_ranges.json").read_bytes()
     )

@@ -73,7 +73,8 @@ def test_a_folder_must_have_each_scale(tmp_path):
         load_resnets(tmp_path, ["5x", "10x"])
 
 
-def test_arithmetic_is_chosen_per_scale_by_its_cosine():
+def test_arithmetic_is_chosen_per_scale_by_its_cosine(monkeypatch):
+    monkeypatch.setattr("featstore.encoders.resnet50.encoder.calibration_of", lambda digest: {})
     names = {"5x": "timm/resnet50.a1_in1k", "10x": "timm/resnet50.tv_in1k"}
     device = replace(pick_device("cpu"), fast_types=(torch.bfloat16,))
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():

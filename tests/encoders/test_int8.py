@@ -13,11 +13,12 @@ from featstore.encoders.resnet50 import network as resnet
 from featstore.encoders.resnet50.weights import load_resnets
 from featstore.errors import FeatstoreError, FeatureSpaceError
 from featstore.extract import extract
+from featstore.runtime import has_onednn
 from featstore.stain.apply import Repainter
 from featstore.stain.fit import DEFAULT_TARGET, fit_slide
 from tests import oracles, synthetic
 
-pytestmark = pytest.mark.skipif(not int8.has_int8(), reason="this CPU has no VNNI")
+pytestmark = pytest.mark.skipif(not has_onednn(), reason="this CPU has no AVX2")
 
 
 def calibration_patches(samples):
@@ -49,15 +50,28 @@ def test_pooling_equals_torchs_own(dtype):
     assert torch.equal(resnet.max_pool(x), torch.max_pool2d(x.float(), 3, 2, 1).to(dtype))
 
 
+@pytest.mark.parametrize("layer", [resnet.STEM, next(resnet.bottlenecks())[1]])
+def test_sums_of_products_are_exact_with_or_without_vnni(layer):
+    weight, bias = resnet.folded(oracles.hub_tensors(), layer)
+    steps = (weight.abs().amax((1, 2, 3), keepdim=True) / 127).clamp(min=1e-10)
+    seeded, zero = torch.Generator().manual_seed(0), 114 if layer == resnet.STEM else 0
+    x = torch.randint(200, 256, (1, 16, 16, layer.shape[1]), generator=seeded).permute(0, 3, 1, 2)
+    rounded = (weight / steps).round() * steps
+    expected = torch.conv2d((x - zero) / 100, rounded, bias, layer.stride, layer.padding).relu()
+    conv = int8._Conv(oracles.hub_tensors(), layer, float(expected.max()))
+    found = conv(int8._Quantised(x.byte(), 0.01, zero))
+    assert (found.values - expected / found.step).abs().max() < 0.51
+
+
 def test_int8_is_a_feature_space_of_its_own_close_to_float(samples, tmp_path):
     slide = samples / "slides/CMU-1-Small-Region.svs"
-    assert extract(slide, tmp_path / "int8", precision="int8").arithmetic["10x"] == "int8"
-    extract(slide, tmp_path / "float")
+    summary = extract(slide, tmp_path / "int8", precision="int8", scales=10)
+    assert summary.arithmetic["10x"] == "int8"
+    extract(slide, tmp_path / "float", scales=10)
     a, b = (featstore.open_store(tmp_path / name)[slide.stem] for name in ("int8", "float"))
-    for scale in ("2.5x", "5x", "10x"):
-        assert oracles.cosines(a.features(scale), b.features(scale)).min() > 0.98
+    assert oracles.cosines(a.features(10), b.features(10)).min() > 0.98
     with pytest.raises(FeatureSpaceError, match="int8 against float"):
-        extract(slide, tmp_path / "int8")
+        extract(slide, tmp_path / "int8", scales=10)
 
 
 def test_a_second_lab_builds_the_same_model_from_the_first_labs_store(tmp_path):

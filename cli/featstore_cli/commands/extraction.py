@@ -112,7 +112,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     "--precision",
     type=click.Choice(["auto", "float32", "int8"]),
     help="auto is the fastest arithmetic that keeps cosine 0.999 with float32. "
-    "int8 is faster still on a CPU, and a feature space of its own.  [default: auto]",
+    "int8 is for CPUs with VNNI, and a feature space of its own.  [default: auto]",
 )
 @click.option(
     "--workers",

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from featstore.encoders.checkpoints import weights_digest
 from featstore.encoders.device import Device
-from featstore.encoders.encoder import INT8, Arithmetic, Encoder, Network
+from featstore.encoders.encoder import INT8, MIXED, Arithmetic, Encoder, Network
 from featstore.encoders.resnet50.int8 import Int8Backbone
+from featstore.encoders.resnet50.mixed import MixedBackbone, calibration_of
 from featstore.encoders.resnet50.network import (
     INPUT_MEAN,
     INPUT_STD,
@@ -20,6 +21,7 @@ from featstore.encoders.resnet50.network import (
     FusedBackbone,
     tensor_shapes,
 )
+from featstore.runtime import has_onednn
 from featstore.store import documents
 from featstore.store.records import Pretraining
 from featstore.store.space import Recipe
@@ -49,11 +51,15 @@ class ResNet50(Encoder):
     def network(self, device: torch.device, how: Arithmetic) -> Network:
         if how == INT8:
             return Int8Backbone(self.tensors, self.int8_ranges or {})
+        if how == MIXED:
+            return MixedBackbone(self.tensors, calibration_of(self.digest))
         return (FusedBackbone if how.fused else Backbone)(self.tensors, device, how.dtype)
 
     def faster(self, device: Device) -> list[Arithmetic]:
         fusions = (True, False) if device.is_gpu else (False,)
-        return [Arithmetic(dtype, fused) for dtype in device.fast_types for fused in fusions]
+        floats = [Arithmetic(dtype, fused) for dtype in device.fast_types for fused in fusions]
+        mixed = device.torch.type == "cpu" and has_onednn() and calibration_of(self.digest)
+        return [MIXED, *floats] if mixed else floats
 
     def to_bytes(self) -> bytes:
         return encoder_bytes(self.tensors, self.pretraining and self.pretraining.anonymous())

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from featstore.encoders.device import CPU_BATCH
+from featstore.runtime import has_onednn
 
 WIDTH = 2048
 INPUT_MEAN = (0.485, 0.456, 0.406)
@@ -32,6 +33,12 @@ class Layer(NamedTuple):
     side: int
     """Of its input, for a 224 px patch."""
     stride: int = 1
+    padded: bool = True
+    """False if the input brings a margin of its own."""
+
+    @property
+    def padding(self) -> int:
+        return self.shape[-1] // 2 if self.padded else 0
 
 
 STEM = Layer("conv1", "bn1", (64, 3, 7, 7), 224, 2)
@@ -97,12 +104,11 @@ def max_pool(x: Tensor) -> Tensor:
 
 class _Conv:
     def __init__(
-        self, tensors: Mapping[str, Tensor], layer: Layer, device: torch.device, dtype: torch.dtype
+        self, weight: Tensor, bias: Tensor, layer: Layer, device: torch.device, dtype: torch.dtype
     ) -> None:
-        weight, bias = folded(tensors, layer)
         self.weight = weight.to(device, dtype, memory_format=torch.channels_last)
         self.bias = bias.to(device, dtype)
-        self.stride, self.padding = [layer.stride] * 2, [layer.shape[-1] // 2] * 2
+        self.stride, self.padding = [layer.stride] * 2, [layer.padding] * 2
 
     def __call__(self, x: Tensor, *, relu: bool = True, onto: Tensor | None = None) -> Tensor:
         """With `onto`, that tensor is added before the ReLU, and may be overwritten."""
@@ -116,9 +122,9 @@ class _OneDnnConv(_Conv):
     """The operators that `torch.compile` emits on a CPU, without its compiler or its wait."""
 
     def __init__(
-        self, tensors: Mapping[str, Tensor], layer: Layer, device: torch.device, dtype: torch.dtype
+        self, weight: Tensor, bias: Tensor, layer: Layer, device: torch.device, dtype: torch.dtype
     ) -> None:
-        super().__init__(tensors, layer, device, dtype)
+        super().__init__(weight, bias, layer, device, dtype)
         self._geometry = self.padding, self.stride, [1, 1], 1
         usual = [CPU_BATCH, layer.shape[1], layer.side, layer.side]
         self.weight = torch.ops.mkldnn._reorder_convolution_weight(
@@ -144,9 +150,17 @@ class _CudnnConv(_Conv):
         return functional.conv2d(x, self.weight, None, *geometry)
 
 
-def has_onednn() -> bool:
-    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return x86 and torch.backends.mkldnn.is_available()
+def float_conv(
+    weight: Tensor, bias: Tensor, layer: Layer, device: torch.device, dtype: torch.dtype
+) -> Callable[..., Tensor]:
+    kind = _OneDnnConv if device.type == "cpu" and has_onednn() else _Conv
+    return kind(weight, bias, layer, device, dtype)
+
+
+def input_scaling(device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """From (N, 3, H, W) pixels of 0 to 255 to the stem's input."""
+    mean, std = 255 * torch.tensor([INPUT_MEAN, INPUT_STD], device=device)[..., None, None]
+    return lambda x: (x - mean).div_(std).to(dtype).contiguous(memory_format=torch.channels_last)
 
 
 class Backbone:
@@ -160,22 +174,19 @@ class Backbone:
         watch: Callable[[Layer, Tensor], Tensor] | None = None,
     ) -> None:
         """`watch` is shown each layer's output, and returns it."""
-        kind = _OneDnnConv if device.type == "cpu" and has_onednn() else _Conv
 
         def conv(layer: Layer) -> Callable[..., Tensor]:
-            run = kind(tensors, layer, device, dtype)
+            run = float_conv(*folded(tensors, layer), layer, device, dtype)
             return (lambda x, **how: watch(layer, run(x, **how))) if watch else run
 
         self.dtype = dtype
         self._stem = conv(STEM)
         self._blocks = [[conv(layer) for layer in block] for block in bottlenecks()]
-        self._mean = 255 * torch.tensor(INPUT_MEAN, device=device)[:, None, None]
-        self._std = 255 * torch.tensor(INPUT_STD, device=device)[:, None, None]
+        self._scaled = input_scaling(device, dtype)
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
-        x = (pixels - self._mean).div_(self._std).to(self.dtype)
-        x = self._stem(x.contiguous(memory_format=torch.channels_last))
+        x = self._stem(self._scaled(pixels))
         return through_blocks(max_pool(x), self._blocks).mean((2, 3), dtype=torch.float32)
 
 
@@ -186,14 +197,17 @@ class FusedBackbone(Backbone):
         self, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
     ) -> None:
         self.dtype = dtype
-        self._stem = stem = _CudnnConv(tensors, STEM, device, dtype)
+        self._stem = stem = _CudnnConv(*folded(tensors, STEM), STEM, device, dtype)
         # Tensor cores cannot use 3 channels. So each 2 × 2 pixels become 12 channels of 16, and
         # the 7 × 7 kernel of stride 2 a 4 × 4 kernel of stride 1.
         weight = functional.pixel_unshuffle(functional.pad(stem.weight, (1, 0, 1, 0)), 2)
         weight = functional.pad(weight, (0, 0, 0, 0, 0, 4))
         stem.weight = weight.contiguous(memory_format=torch.channels_last)
         stem.stride, stem.padding = [1, 1], [0, 0]
-        blocks = [[_CudnnConv(tensors, c, device, dtype) for c in block] for block in bottlenecks()]
+        blocks = [
+            [_CudnnConv(*folded(tensors, c), c, device, dtype) for c in block]
+            for block in bottlenecks()
+        ]
         for _, _, widen, *shortcut in blocks:
             if shortcut:  # it has no ReLU to be fused with, so its bias goes into the sum
                 widen.bias += shortcut[0].bias
