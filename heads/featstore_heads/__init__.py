@@ -1,7 +1,8 @@
-"""Classifier heads that train from stores on a CPU. docs/training.md is the guide."""
+"""Heads that train from stores on a CPU. docs/training.md is the guide."""
 
 from featstore.errors import ModelError
 from featstore_heads.data.bags import Bags
+from featstore_heads.evaluation.screen import ScreenResult
 from featstore_heads.scoring.job import ScoreResult, score
 from featstore_heads.trainers.interface import Fit, Head, Job, Prediction
 from featstore_heads.training.job import TrainResult, train
@@ -14,6 +15,7 @@ __all__ = [
     "ModelError",
     "Prediction",
     "ScoreResult",
+    "ScreenResult",
     "TrainResult",
     "score",
     "train",

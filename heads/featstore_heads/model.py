@@ -29,6 +29,8 @@ class Manifest(Contents):
     settings: Settings
     task_name: str = Field(default=Classification.name, alias="task")
     classes: list[str]
+    members: dict[str, int] = Field(default_factory=dict)
+    """Each label's class, where a class is made of several."""
     positive: str | None
     sets: list[SetName] = Field(min_length=1, validation_alias=AliasChoices("sets", "scales"))
     """Version 1 calls them scales."""
@@ -43,13 +45,14 @@ class Manifest(Contents):
         if self.task_name not in TASKS:
             raise ValueError("its task is unknown")
         fits = self.region in self.decisions and all(map(self.task.fits, self.decisions.values()))
+        fits &= all(0 <= place < len(self.classes) for place in self.members.values())
         if not fits or set(self.sets) != set(self.space.sets):
             raise ValueError("its feature sets, classes and thresholds do not fit together")
         return self
 
     @property
     def task(self) -> Task:
-        return TASKS[self.task_name](self.settings.target, tuple(self.classes))
+        return TASKS[self.task_name](self.settings.target, tuple(self.classes), self.members)
 
 
 def weights_name(kind: str, set_name: str, fold: str) -> str:

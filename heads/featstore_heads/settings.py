@@ -21,6 +21,9 @@ class Settings(Frozen):
     """What was asked for. It holds no path, so that a model can be shared."""
 
     target: str
+    """For survival, the column of times."""
+    event: str | None = None
+    covariates: tuple[str, ...] = ()
     preset: str | None
     split_by: SplitBy
     min_region_fraction: float = Field(ge=0, le=1)
@@ -35,6 +38,11 @@ def as_list(values: Any) -> list[Any]:
     """One value or several."""
     many = isinstance(values, Iterable) and not isinstance(values, str)
     return list(values) if many else [values]
+
+
+def as_texts(values: Any) -> tuple[str, ...]:
+    """None, one or several values, each once."""
+    return () if values is None else tuple(dict.fromkeys(map(str, as_list(values))))
 
 
 def silent(message: str) -> None:

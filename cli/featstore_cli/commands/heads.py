@@ -1,15 +1,11 @@
 """`train` and `score`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from featstore_cli.commands.output import count, json_option, print_json, say
-
-if TYPE_CHECKING:
-    from featstore_heads.evaluation.intervals import Estimate
-    from featstore_heads.evaluation.results import Results
 
 _TABLE_OPTIONS = (
     ("--slide-column", "COLUMN", "The column of slide ids, if not slide, slide_id or filename."),
@@ -19,7 +15,6 @@ _TABLE_OPTIONS = (
         "The column of patients, if not patient, patient_id, case_submitter_id or case_id.",
     ),
     ("--site-column", "COLUMN", "The column of sites. TCGA barcodes need none."),
-    ("--positive", "VALUE", "The positive class, unless the labels are such as 0/1 or no/yes."),
 )
 sheet_option = click.option(
     "--sheet", metavar="NAME", help="The sheet of --labels, if several have the columns."
@@ -45,6 +40,13 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
         multiple=True,
         help="Leave out slides with this label. May be repeated.",
     )(command)
+    command = click.option(
+        "--positive",
+        metavar="VALUE",
+        multiple=True,
+        help="The positive class, or the event, unless it is plain as in 0/1 or no/yes. Repeat it "
+        "to set several classes against the rest.",
+    )(command)
     for name, metavar, text in reversed(_TABLE_OPTIONS):
         command = click.option(name, metavar=metavar, help=text)(command)
     return sheet_option(slide_table_option(command))
@@ -59,7 +61,25 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
     multiple=True,
     help="A CSV, TSV or XLSX file. May be repeated.",
 )
-@click.option("--target", metavar="COLUMN", required=True, help="The column to predict.")
+@click.option(
+    "--target",
+    metavar="COLUMN",
+    multiple=True,
+    help="The column to predict. Several, or a pattern such as '*_mut', make a screen.",
+)
+@click.option(
+    "--task",
+    type=click.Choice(["classification", "regression", "survival"]),
+    help="What --target holds: classes (the default) or numbers.",
+)
+@click.option("--time", metavar="COLUMN", help="For survival: the follow-up times.")
+@click.option("--event", metavar="COLUMN", help="For survival: whether the event happened.")
+@click.option(
+    "--covariate",
+    metavar="COLUMN",
+    multiple=True,
+    help="A clinical column to compare the image with, and add it to. May be repeated.",
+)
 @click.option("--out", metavar="MODEL", required=True, help="The folder for the model and report.")
 @table_options
 @click.option(
@@ -87,8 +107,9 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option(
     "--head",
-    type=click.Choice(["blend", "mlp", "linear", "attention"]),
-    help="The classifier for each feature set. By default blend, or mlp with --preset or --epochs.",
+    type=click.Choice(["blend", "mlp", "linear", "attention", "ridge"]),
+    help="The model for each feature set. By default blend, or mlp with --preset or --epochs; "
+    "ridge for survival, regression and screens.",
 )
 @click.option("--preset", type=click.Choice(["paper"]), help="The MLP's published recipe.")
 @click.option("--epochs", type=int, help="The most epochs for mlp or attention.")
@@ -103,14 +124,22 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--memory", metavar="SIZE", help="The budget, such as 4GB. [default: half of all]")
 @json_option
 def train(stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Cross-validate a classifier per feature set, and their ensemble."""
+    """Cross-validate a head per feature set, and their ensemble."""
     import featstore_heads
+    from featstore_cli.commands.results import say_results, say_screen
 
+    if not (options["target"] or options["time"] or options["event"]):
+        raise click.UsageError("Missing option '--target', or '--time' and '--event'.")
     result = featstore_heads.train(stores, log=say, **options)
-    _say_results(result.results)
+    if isinstance(result, featstore_heads.ScreenResult):
+        say_screen(result)
+    else:
+        say_results(result.results)
     say(f"Report: {result.report}")
     if as_json:
         print_json(result.to_json())
+    if isinstance(result, featstore_heads.ScreenResult) and result.refused:
+        raise SystemExit(1)
 
 
 @click.command()
@@ -134,6 +163,8 @@ def train(stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
     help="Validate against these labels. May be repeated.",
 )
 @click.option("--target", metavar="COLUMN", help="The column of labels, if not the model's.")
+@click.option("--time", metavar="COLUMN", help="The column of times, if not the model's.")
+@click.option("--event", metavar="COLUMN", help="The column of events, if not the model's.")
 @table_options
 @_key
 @click.option(
@@ -142,19 +173,20 @@ def train(stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
     help="Your word that these patients were not in training, where that cannot be checked.",
 )
 @click.option("--heatmaps", metavar="DIR", help="Write a PNG and QuPath GeoJSON per slide.")
-@click.option("--locations", metavar="FILE.csv", help="Write every location's probabilities.")
+@click.option("--locations", metavar="FILE.csv", help="Write every location's scores.")
 @json_option
 def score(model: str, stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Score slides with a trained model."""
     import featstore_heads
+    from featstore_cli.commands.results import say_results
 
     result = featstore_heads.score(model, stores, log=say, **options)
     found = result.to_json()
     if result.validation:
-        _say_results(result.validation)
+        say_results(result.validation)
         say(f"Report: {result.report}")
-    of = f"of {result.positive}" if result.positive else "per class"
-    say(f"Wrote probabilities {of} for {count(result.slides, 'slide')} to {result.out}.")
+    of = f" of {result.positive}" if result.positive else " per class" * (result.task.outputs > 1)
+    say(f"Wrote {result.task.plural}{of} for {count(result.slides, 'slide')} to {result.out}.")
     notes = {
         "in_training": "seen in training, so scored only by the folds that tested them",
         "unlike_training": "unlike the training slides",
@@ -168,49 +200,3 @@ def score(model: str, stores: tuple[str, ...], as_json: bool, **options: Any) ->
         print_json(found)
     if result.refused:
         raise SystemExit(1)
-
-
-def _with_interval(found: "Estimate") -> str:
-    return f"{found.value:.3f} ({found.low:.3f}–{found.high:.3f})"
-
-
-def _say_table(rows: dict[str, dict[str, "Estimate"]]) -> None:
-    width = max(8, *map(len, rows)) + 2
-    columns = list(next(iter(rows.values())))
-    header = "".join(f"{name:22}" for name in columns)
-    say(f"  {'':{width}}{header}".rstrip())
-    for name, cells in rows.items():
-        figures = (_with_interval(cells[at]) if at in cells else "–" for at in columns)
-        say(f"  {name:{width}}{''.join(f'{figure:22}' for figure in figures)}".rstrip())
-
-
-def _say_results(results: "Results") -> None:
-    from featstore_heads.evaluation.classification import ClassificationMetrics
-
-    metrics, levels = results.metrics, results.levels
-    assert isinstance(metrics, ClassificationMetrics)
-    of = f"for {results.positive}" if results.positive else "of each class against the rest"
-    say(f"AUC {of}{', mean of folds' if metrics.pooled_auc else ''}, with 95% intervals:")
-    _say_table({name: {at: f[at] for at in levels if at in f} for name, f in metrics.auc.items()})
-    if pooled := metrics.pooled_auc.get("ensemble"):
-        ways = (f"{_with_interval(pooled[level])} by {level}" for level in levels[1:])
-        say(f"Pooled AUC of the ensemble: {', '.join(ways)}")
-    if metrics.per_class:
-        say("Per class, for the ensemble by slide:")
-        _say_table(
-            {
-                name: {
-                    "AUC": own.auc,
-                    "sensitivity": own.sensitivity,
-                    "specificity": own.specificity,
-                }
-                for name, own in metrics.per_class.items()
-            }
-        )
-    if results.detection:
-        ways = (
-            f"{way} {found['slide'].value:.3f}" for way, found in results.detection.by_rule.items()
-        )
-        say(f"Slide AUC by region: {', '.join(ways)}")
-    for caution in results.cautions:
-        say(f"Caution: {caution}")

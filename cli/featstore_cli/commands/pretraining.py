@@ -131,9 +131,9 @@ def compare(inputs: tuple[str, ...], out: str, stores: tuple[str, ...], as_json:
 def _say_tables(result: "Comparison") -> None:
     for table in result.tables.values():
         width = max(len(title) for title in table.titles.values())
-        say(f"{table.cohort}: AUC by slide")
+        say(f"{table.cohort}: {table.task.measure.title} by slide")
         say(f"  {'':{width}}{''.join(f'{scale:>10}' for scale in table.scales)}")
-        for method, own in table.auc.items():
+        for method, own in table.values.items():
             cells = (f"{own[s]['slide']:.3f}" if s in own else "–" for s in table.scales)
             say(f"  {table.titles[method]:{width}}{''.join(f'{cell:>10}' for cell in cells)}")
         for caution in table.cautions:

@@ -76,6 +76,7 @@ def demo(
         out=root / "model",
         log=log,
     )
+    assert isinstance(trained, featstore_heads.TrainResult)
     log("4/4 Scoring slides that training never saw")
     scored = featstore_heads.score(
         trained.model, root / "new.zarr", out=root / "scores.csv", heatmaps=root / "heatmaps"

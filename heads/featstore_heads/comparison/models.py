@@ -25,7 +25,6 @@ from featstore_heads.data.sources import Stores, gather_slides, open_stores
 from featstore_heads.model import Model, weights_name
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE, PathLike
-from featstore_heads.trainers import BUILT_IN
 from featstore_heads.trainers.interface import predict
 
 
@@ -34,8 +33,20 @@ def compare_models(
 ) -> Comparison:
     """Compare models that were trained on the same folds, and write the tables to the folder `out`.
 
-    The models alone give the AUCs by slide. With the `stores` that they were trained on, in any
-    order, there are AUCs by patch too.
+    Parameters
+    ----------
+    models
+        Two or more folders that `train` wrote, of one task, with the same slides and folds.
+    out
+        The folder for the tables, as HTML, Markdown and CSV.
+    stores
+        The stores that classifiers were trained on, in any order. They add the AUCs by patch.
+    seed
+        Decides the resamples.
+
+    Returns
+    -------
+    Comparison
     """
     paths = [Path(model).expanduser() for model in models]
     if len({path.resolve() for path in paths}) < max(2, len(paths)):
@@ -127,7 +138,7 @@ def _with_locations(
     model: Model, folds: dict[str, list[HeldOutCase]], stores: Sequence[Store]
 ) -> dict[str, list[HeldOutCase]]:
     made = model.manifest
-    if made.head not in BUILT_IN:
+    if made.head not in made.task.heads:
         raise ModelError(f"{model.name} has a head of its own, {made.head}. Leave out --store.")
     own = [store for store in stores if not made.space.differences(store.space, made.sets)]
     slides = gather_slides(own)[0] if own else {}
@@ -151,7 +162,7 @@ def _with_locations(
                     f"No store has slide {case.subject.id} as {model.name} was trained on it, with "
                     "the same features and outlines. Give its --store, or none to compare by slide."
                 )
-            # The recorded figures stand, so that the AUCs by slide are those of the model's report.
+            # The recorded scores stand, so that the figures by slide are those of its report.
             scored[fold].append(
                 HeldOutCase(case.subject, replace(outcome, pooled=outcome.pooled | recorded))
             )

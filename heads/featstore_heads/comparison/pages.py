@@ -8,15 +8,16 @@ from typing import NamedTuple
 import jinja2
 
 from featstore.store.set_names import set_title
-from featstore_heads.comparison.table import AucTable, Cell, Comparison
+from featstore.text import capitalised
+from featstore_heads.comparison.table import Cell, CohortTable, Comparison
 from featstore_heads.settings import ENSEMBLE
 from featstore_heads.tables import Row
 
 _READING = (
-    "Each AUC is the mean over the test folds, except the pooled AUC, which ranks all folds' "
+    "Each figure is the mean over the test folds, except a pooled AUC, which ranks all folds' "
     "slides together. Brackets give 95% intervals from resampling the "
     "patients, or the slides where no patient is known. All methods get the same resamples, so "
-    "the differences are paired. Bold marks the highest AUC in a column, and a difference whose "
+    "the differences are paired. Bold marks the highest in a column, and a difference whose "
     "interval leaves out zero. The intervals do not cover the luck of a training seed, and are not "
     "corrected for the number of comparisons."
 )
@@ -36,14 +37,16 @@ class PrintedTable(NamedTuple):
     rows: list[tuple[str, list[Figure | None]]]
 
 
-def grids(table: AucTable, *, differences: bool) -> Iterator[PrintedTable]:
-    """By slide, and then by patch if that is known."""
+def grids(table: CohortTable, *, differences: bool) -> Iterator[PrintedTable]:
+    """By slide, and then by patient or patch if that is known."""
     names = ["Ensemble" if s == ENSEMBLE else set_title(s) for s in table.scales]
-    kind = "Difference in AUC" if differences else "AUC"
+    measure = table.task.measure.title
+    kind = f"Difference in {measure}" if differences else capitalised(measure)
     shown = [cell for cell in table.cells if bool(cell.versus) == differences]
     groups = {
         f"{kind} by slide": [cell for cell in shown if cell.level == "slide"],
         "Pooled AUC by slide": [] if differences else table.pooled,
+        f"{kind} by patient": [cell for cell in shown if cell.level == "patient"],
         f"{kind} by patch": [cell for cell in shown if cell.level == "patch"],
     }
     for caption, cells in groups.items():
@@ -70,23 +73,29 @@ def _figure(cell: Cell, best: float) -> Figure:
     return Figure(value, f"({low} to {high})", round(cell.value, 3) == round(best, 3))
 
 
-def _cohort_line(table: AucTable) -> str:
+def _cohort_line(table: CohortTable) -> str:
     classes = ", ".join(f"{count:,} {name}" for name, count in table.slides.items())
-    return f"{sum(table.slides.values()):,} slides ({classes}), in {table.folds} test folds."
+    classes = f" ({classes})" if len(table.slides) > 1 else ""
+    return f"{sum(table.slides.values()):,} slides{classes}, in {table.folds} test folds."
 
 
-def _all_grids(table: AucTable) -> list[PrintedTable]:
+def _all_grids(table: CohortTable) -> list[PrintedTable]:
     return [*grids(table, differences=False), *grids(table, differences=True)]
 
 
 def csv_rows(comparison: Comparison, *, differences: bool) -> list[Row]:
-    rows = []
+    """Each measure has its own column, which is empty for cohorts of another task."""
+    rows, blank = [], dict.fromkeys(t.task.measure.name for t in comparison.tables.values())
     for table in comparison.tables.values():
         for cell in (cell for cell in table.cells if bool(cell.versus) == differences):
             row: Row = {"cohort": table.cohort, "method": cell.method}
             row |= {"versus": cell.versus} if differences else {}
             row |= {"scale": cell.scale, "level": cell.level}
-            row |= {"difference" if differences else "auc": cell.value}
+            row |= (
+                {"difference": cell.value}
+                if differences
+                else blank | {table.task.measure.name: cell.value}
+            )
             rows.append(row | {"low": cell.low, "high": cell.high})
             rows[-1] |= {"p": cell.p} if differences else {}
     return rows

@@ -1,5 +1,6 @@
-"""AUCs of several methods on the same folds, and the paired differences between them."""
+"""Several methods on the same folds, and the paired differences between them."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -22,7 +23,7 @@ from featstore_heads.evaluation.summary import (
 )
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE
-from featstore_heads.tasks import Task
+from featstore_heads.tasks import Classification, Task
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class MethodPredictions:
 
 @dataclass(frozen=True)
 class Cell:
-    """A method's AUC, or with `versus` its AUC less that method's, and the 95% interval."""
+    """A method's measure, or with `versus` that less another method's, and the 95% interval."""
 
     method: str
     versus: str | None
@@ -69,10 +70,11 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class AucTable:
+class CohortTable:
     """One cohort's results. `slides` counts each class, and `titles` names each method."""
 
     cohort: str
+    task: Task
     slides: dict[str, int]
     folds: int
     titles: dict[str, str]
@@ -80,12 +82,16 @@ class AucTable:
     cells: list[Cell]
     cautions: list[str] = field(default_factory=list)
     pooled: list[Cell] = field(default_factory=list)
-    """Each method's AUC by slide with all test folds ranked together."""
+    """Each method's AUC by slide with all test folds ranked together. For classes only."""
+
+    @property
+    def values(self) -> dict[str, dict[str, dict[str, float]]]:
+        """The task's measure, as means over the test folds, by method, scale and level."""
+        return _values(self.cells)
 
     @property
     def auc(self) -> dict[str, dict[str, dict[str, float]]]:
-        """Means over the test folds, by method, scale and level."""
-        return _values(self.cells)
+        return self.values if isinstance(self.task, Classification) else {}
 
     @property
     def pooled_auc(self) -> dict[str, dict[str, dict[str, float]]]:
@@ -104,7 +110,7 @@ class Comparison:
     """`budget` says how each method was trained. `errors` tells of slides that were left out."""
 
     out: Path
-    tables: dict[str, AucTable]
+    tables: dict[str, CohortTable]
     budget: list[str]
     errors: list[str] = field(default_factory=list)
 
@@ -113,9 +119,13 @@ class Comparison:
         return self.out / "comparison.html"
 
     def to_json(self) -> dict[str, Any]:
+        measures: dict[str, dict[str, Any]] = defaultdict(dict)
+        for name, table in self.tables.items():
+            measures[table.task.measure.name][name] = table.values
+            if table.pooled:
+                measures["pooled_auc"][name] = table.pooled_auc
         return {
-            "auc": {name: table.auc for name, table in self.tables.items()},
-            "pooled_auc": {name: table.pooled_auc for name, table in self.tables.items()},
+            **measures,
             "cautions": {name: table.cautions for name, table in self.tables.items()},
             "budget": self.budget,
             "errors": self.errors,
@@ -125,7 +135,7 @@ class Comparison:
 
 def tabulate(
     cohort: str, entries: Mapping[str, MethodPredictions], seed: int, cautions: list[str]
-) -> AucTable:
+) -> CohortTable:
     """All methods are measured on the same resampled patients, so their differences are paired."""
     first, *others = entries.values()
     for other in others:
@@ -140,15 +150,16 @@ def tabulate(
 
     for name, entry in entries.items():
         outcome = entry.folds[0][0].outcome
-        for level, scales in (("patch", outcome.locations), ("slide", outcome.pooled)):
+        for level in first.task.measure.levels[:2]:
+            scales = outcome.locations if level == "patch" else outcome.pooled
             for scale in (own for own in scales if has_level(tested[name], own, level)):
                 measured[name, scale, level] = measure(tested[name], scale, level)
-        for scale in outcome.pooled:
+        for scale in outcome.pooled if isinstance(first.task, Classification) else ():
             found = measure(pool(tested[name]), scale, "slide").estimate()
             pooled.append(Cell(name, None, scale, "slide", found.value, found.low, found.high))
     for (name, scale, level), statistic in measured.items():
-        auc = statistic.estimate()
-        cells.append(Cell(name, None, scale, level, auc.value, auc.low, auc.high))
+        own = statistic.estimate()
+        cells.append(Cell(name, None, scale, level, own.value, own.low, own.high))
     for versus, name in combinations(entries, 2):
         for (method, scale, level), ours in measured.items():
             if method == name and (theirs := measured.get((versus, scale, level))):
@@ -163,8 +174,9 @@ def tabulate(
                 cells.append(Cell(name, versus, scale, level, gain.value, gain.low, gain.high, p))
     labels = {case.subject.id: case.subject.label for fold in first.folds for case in fold}
     counts = np.bincount(list(labels.values()), minlength=len(first.task.classes)).tolist()
-    return AucTable(
+    return CohortTable(
         cohort,
+        first.task,
         dict(zip(first.task.classes, counts, strict=True)),
         len(first.folds),
         {name: entry.title for name, entry in entries.items()},
@@ -183,7 +195,9 @@ def _require_paired(a: MethodPredictions, b: MethodPredictions) -> None:
         return some(sorted({slide.id for slide in ours ^ theirs}))
 
     ours, theirs = cases(a), cases(b)
-    if a.task.classes != b.task.classes:
+    if a.task.name != b.task.name:
+        problem = f"their tasks are {a.task.name} and {b.task.name}"
+    elif a.task.classes != b.task.classes:
         problem = f"their classes are {', '.join(a.task.classes)} and {', '.join(b.task.classes)}"
     elif slides := differing({slide for slide, _ in ours}, {slide for slide, _ in theirs}):
         problem = f"their slides, labels or patients differ ({slides})"

@@ -24,6 +24,7 @@ class Bag:
     rows: np.ndarray
     label: int
     patient: str
+    value: tuple[float, ...] = ()
 
     def of(self, values: np.ndarray) -> np.ndarray:
         """The bag's part of an array that has one entry per row of the slide."""
@@ -31,10 +32,21 @@ class Bag:
 
     def summary(self, reader: RowReader, rows: np.ndarray) -> np.ndarray:
         """Of the bag's own float16 `rows`. The reader keeps it for other folds and targets."""
-        key = self.slide.id, xxhash.xxh3_64_intdigest(self.rows.tobytes())
-        if key not in reader.summaries:
-            reader.summaries[key] = summarise(rows)
-        return reader.summaries[key]
+        if self.key not in reader.summaries:
+            reader.summaries[self.key] = summarise(rows)
+        return reader.summaries[self.key]
+
+    @cached_property
+    def key(self) -> tuple[str, int]:
+        return self.slide.id, xxhash.xxh3_64_intdigest(self.rows.tobytes())
+
+
+def summaries_of(bags: Sequence[Bag], reader: RowReader) -> list[np.ndarray]:
+    """Reads only the slides whose summaries the reader lacks."""
+    new = [bag for bag in bags if bag.key not in reader.summaries]
+    for bag, rows in zip(new, reader.read(bag.slide for bag in new), strict=True):
+        bag.summary(reader, bag.of(rows))
+    return [reader.summaries[bag.key] for bag in bags]
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def make_folds(subjects: Sequence[Subject], classes: Sequence[str], ask: Setting
     having = (members > 0).sum(axis=0)
     if having.min() < (2 if ask.split_by == "site" else ask.folds):
         if ask.split_by == "site":
-            _refuse_linked_origins(subjects)
+            refuse_linked_origins(subjects)
         raise _too_few(classes[having.argmin()], int(having.min()), ask)
 
     folds = []
@@ -106,7 +106,7 @@ def make_folds(subjects: Sequence[Subject], classes: Sequence[str], ask: Setting
     return folds
 
 
-def _refuse_linked_origins(subjects: Sequence[Subject]) -> None:
+def refuse_linked_origins(subjects: Sequence[Subject]) -> None:
     origins = defaultdict(set)
     for subject in subjects:
         origins[subject.cluster].add(subject.origin)

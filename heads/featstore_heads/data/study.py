@@ -20,8 +20,9 @@ from featstore.text import normalise, some
 from featstore_heads.data.bags import Bag
 from featstore_heads.data.selection import Selection, missing_sets, select_rows
 from featstore_heads.data.sources import gather_slides, recorded_patients
-from featstore_heads.labels import Cohort, LabelSource, match_labels, match_patients, patient_key
-from featstore_heads.settings import AUTO, as_list
+from featstore_heads.labels import Cohort, LabelSource, patient_key
+from featstore_heads.labels.rows import LabelRows, label_rows
+from featstore_heads.settings import AUTO, as_texts
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,7 @@ class Subject:
         return self.identity.cluster
 
     def bag(self, set_name: str) -> Bag:
-        return Bag(self.slide, self.rows.of(set_name), self.label, self.person)
+        return Bag(self.slide, self.rows.of(set_name), self.label, self.person, self.value)
 
     @property
     def has_all_tissue(self) -> bool:
@@ -80,6 +81,7 @@ class Study:
     origins: dict[str, str]
     identities: dict[str, Identity]
     keys: Keys
+    table: LabelRows
 
 
 def label_source(
@@ -87,9 +89,11 @@ def label_source(
     target: str | None,
     slide_table: TableFiles | None,
     columns: tuple[str | None, str | None, str | None],
-    positive: str | None,
+    positive: str | Iterable[str] | None,
     ignore_label: str | Iterable[str],
     sheet: str | None,
+    event: str | None = None,
+    others: Iterable[str] = (),
 ) -> LabelSource:
     """From the options that `train` and `score` share. `columns` are of slides, patients, sites."""
     if not (tables := table_paths(labels)):
@@ -102,8 +106,10 @@ def label_source(
         slide_column=columns[0],
         patient_column=columns[1],
         site_column=columns[2],
-        positive=None if positive is None else str(positive),
-        ignore_labels=tuple(str(label) for label in as_list(ignore_label)),
+        positive=as_texts(positive),
+        ignore_labels=as_texts(ignore_label),
+        event=event,
+        others=as_texts(others),
     )
 
 
@@ -138,14 +144,14 @@ def assemble(
     region: str | None,
     min_fraction: float,
     *,
+    read: Callable[[LabelRows], Cohort],
     key: KeyFiles | None = None,
     independent: bool = False,
     sets_named: bool = False,
-    match: Callable[..., Cohort] = match_labels,
 ) -> Study:
     """Labelled slides that lack one of `sets` are left out only if the user named the sets.
 
-    `match` is the task's way to read the target.
+    `read` is the task's way to read the target.
     """
     first, *others = stores
     for store in others:
@@ -153,11 +159,11 @@ def assemble(
     slides, rowless = gather_slides(stores)
     recorded = recorded_patients(slides.values())
     origins, sites = slide_origins(stores)
-    cohort = match(slides, source, patients=recorded, origins=origins)
-    patients = match_patients(slides, source, patients=recorded, origins=origins)
+    table = label_rows(slides, source, recorded, origins)
+    cohort, patients = read(table), table.patients
     keys = Keys(key, (store.location for store in stores))
     identities = identify(slides, sets, patients, origins, keys, independent=independent)
-    _refuse_relabelled_copies(cohort, identities)
+    refuse_relabelled_copies(cohort, identities)
 
     if region is not None and normalise(region) == AUTO:
         raise SettingsError(
@@ -176,7 +182,7 @@ def assemble(
     rows = {slide: rows for slide, rows in found.items() if not isinstance(rows, str)}
     subjects = subjects_of(cohort, slides, rows, origins, sites, identities)
     return Study(
-        stores, sets, region, cohort, subjects, slides, patients, origins, identities, keys
+        stores, sets, region, cohort, subjects, slides, patients, origins, identities, keys, table
     )
 
 
@@ -193,13 +199,17 @@ def _refuse_partial_sets(slides: Sequence[StoredSlide], sets: Sequence[str]) -> 
     )
 
 
-def _refuse_relabelled_copies(cohort: Cohort, identities: Mapping[str, Identity]) -> None:
+def refuse_relabelled_copies(cohort: Cohort, identities: Mapping[str, Identity]) -> None:
     copies = defaultdict(list)
     for slide in cohort.slides:
         copies[identities[slide].original].append(slide)
     for names in copies.values():
-        if len({cohort.slides[slide].label for slide in names}) > 1:
-            labels = some(f"{s} ({cohort.classes[cohort.slides[s].label]})" for s in names)
+        found = {slide: cohort.slides[slide] for slide in names}
+        if len({(own.label, own.value) for own in found.values()}) > 1:
+            labels = some(
+                f"{slide} ({some(own.value) or cohort.classes[own.label]})"
+                for slide, own in found.items()
+            )
             raise FeatstoreError(
                 f"One slide is stored under several names with different labels: {labels}. "
                 "Correct the label table, or remove the wrong name from it."

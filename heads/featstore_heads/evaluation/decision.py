@@ -10,11 +10,16 @@ from featstore_heads.metrics import Ranking
 
 
 class Decision(Frozen):
-    """Platt scaling per class, and with two classes a threshold on the positive's probability."""
+    """Platt scaling per class, and with two classes a threshold on the positive's probability.
+
+    For a risk or a measurement there is no scaling. `threshold` is then the median of the
+    held-out scores, and `spread` their standard deviation.
+    """
 
     slopes: list[float]
     offsets: list[float]
     threshold: float | None
+    spread: float | None = None
 
     def call(self, probabilities: np.ndarray) -> int:
         """The class of a slide with (K,) probabilities."""

@@ -4,6 +4,7 @@ The bootstrap gives only a variance. Its percentiles would have no width at a pe
 would miss an estimate that resampling biases, such as the average precision of a rare class.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
@@ -20,9 +21,14 @@ Their errors are thus correlated, which resampling with fixed heads cannot see. 
 runs from 1, for heads that hardly depend on their training set, to 2, for heads that fit noise.
 """
 
-_Z = NormalDist().inv_cdf(0.975)
+Z = NormalDist().inv_cdf(0.975)
 _PSEUDO_ERRORS = 0.5
 _PSEUDO_DISAGREEMENT = 0.7
+
+
+def two_sided(z: float) -> float:
+    """The p-value of a standard normal statistic."""
+    return math.erfc(abs(z) / math.sqrt(2))
 
 
 class Estimate(Frozen):
@@ -77,7 +83,7 @@ class Statistic:
         # perfect score and unstable near it. For independent trials the ratio is still `size`.
         spread, added = max(value * (1 - value), 0), _PSEUDO_ERRORS / self.size
         effective = (spread + added) / (self.errors.var() + added / self.size)
-        pull = _Z**2 / effective
+        pull = Z**2 / effective
         half = np.sqrt(pull * spread + pull**2 / 4)
         return np.clip((value + pull / 2 + np.array([-half, half])) / (1 + pull), 0, 1).tolist()
 
@@ -86,10 +92,10 @@ class Statistic:
         gain = self.value - other.value
         floor = _PSEUDO_DISAGREEMENT / min(self.size, other.size)
         error = float(np.sqrt((self.errors - other.errors).var() + floor**2))
-        low, high = max(gain - _Z * error, -1), min(gain + _Z * error, 1)
+        low, high = max(gain - Z * error, -1), min(gain + Z * error, 1)
         return Difference(
             gain=Estimate(value=gain, low=low, high=high, folds=[]),
-            p=2 * NormalDist().cdf(-abs(gain) / error),
+            p=two_sided(gain / error),
         )
 
 
@@ -98,7 +104,7 @@ class Bootstrap:
 
     def __init__(self, clusters: Iterable[str], seed: int, *, cross_validated: bool) -> None:
         self._numbers = {name: number for number, name in enumerate(sorted(set(clusters)))}
-        self._overlap = FOLD_OVERLAP if cross_validated else 1.0
+        self.overlap = FOLD_OVERLAP if cross_validated else 1.0
         count = len(self._numbers)
         drawn = np.random.default_rng(seed).integers(count, size=(RESAMPLES, count))
         self.draws = np.array([np.bincount(own, minlength=count) for own in drawn], np.float32)
@@ -119,11 +125,11 @@ class Bootstrap:
         value, total = float(np.mean(values)), weights.sum(axis=0)
         moved = (np.nan_to_num(resampled - value) * weights).sum(axis=0)
         errors = np.divide(moved, total, out=np.zeros(len(total)), where=total > 0)
-        return Statistic(value, errors * self._overlap**0.5, size, list(values))
+        return Statistic(value, errors * self.overlap**0.5, size, list(values))
 
     def share(self, hits: np.ndarray, clusters: np.ndarray) -> Statistic:
         """The share of (N,) booleans that are true. `clusters` are their columns of `draws`."""
         value, times = float(hits.mean()), self.draws[:, clusters]
         errors = times @ (hits - value) / np.maximum(times.sum(axis=1), 1)
-        overlap = (1 + self._overlap) / 2  # only one class's slides are shared, not both
+        overlap = (1 + self.overlap) / 2  # only one class's slides are shared, not both
         return Statistic(value, errors * overlap**0.5, len(set(clusters)))

@@ -6,7 +6,7 @@ from pydantic import Field, SerializeAsAny, SerializerFunctionWrapHandler, model
 
 from featstore.validated import Frozen
 from featstore_heads.evaluation.confounders import Confounder
-from featstore_heads.evaluation.intervals import Estimate
+from featstore_heads.evaluation.intervals import Difference, Estimate
 from featstore_heads.evaluation.summary import Metrics, Table
 
 
@@ -28,6 +28,17 @@ class Detection(Frozen):
         return {fields.pop("measure"): fields.pop("by_rule")} | fields
 
 
+class Clinical(Frozen):
+    """The task's measure for the `image` alone, the `clinical` columns alone and `both`, by level.
+
+    `differences` are paired, and named as `both - clinical`.
+    """
+
+    covariates: list[str]
+    models: Table[Estimate]
+    differences: Table[Difference]
+
+
 class Results(Frozen):
     """`fold_slides` counts each test fold's slides by class. `threshold` is for new slides."""
 
@@ -44,6 +55,7 @@ class Results(Frozen):
     metrics: SerializeAsAny[Metrics]
     confounders: dict[str, Confounder]
     detection: Detection | None = None
+    clinical: Clinical | None = None
     independent: bool = False
     """Whether an external validation rests on the user's word that these are other people."""
     cautions: list[str] = Field(default_factory=list)

@@ -12,7 +12,7 @@ from featstore.validated import Frozen
 from featstore_heads.data.study import Subject, targets_of
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.evaluation.intervals import Bootstrap, Difference, Estimate, Statistic
-from featstore_heads.evaluation.measure import Items
+from featstore_heads.evaluation.measure import Items, Measure
 from featstore_heads.outcomes import Outcome
 from featstore_heads.settings import ENSEMBLE
 
@@ -116,6 +116,19 @@ def tabulate(
         }
         for column in columns
     }
+
+
+def statistics(tested: Tested, measure: Measure, bootstrap: Bootstrap) -> Table[Statistic]:
+    return tabulate(
+        tested, measure.levels, bootstrap, lambda folds: measure.statistic(folds, bootstrap)
+    )
+
+
+def by_patient(tested: Tested) -> tuple[np.ndarray, np.ndarray, list[Case]]:
+    """Each patient's target, mean ensemble score over slides and repeats, and first case."""
+    cases = [case for own in tested for case in own]
+    targets, scores, owners = items(cases, ENSEMBLE, "patient")
+    return targets, scores, [cases[owner] for owner in owners]
 
 
 def estimates(table: Table[Statistic]) -> Table[Estimate]:

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from featstore.errors import SettingsError
 from featstore.tables.columns import TableError
@@ -17,6 +18,7 @@ _PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+|(?:[.,]0+)?[eE]\+?0+)")
 
 
+@lru_cache(maxsize=2**14)
 def class_key(label: str) -> str:
     """The form in which labels are compared. It is empty for a missing label."""
     key = _plain(normalise(unescape(label))).removesuffix(".")
@@ -33,7 +35,7 @@ def class_names(labels: Iterable[str]) -> dict[str, str]:
     return {key: names[key] for key in order}
 
 
-def order_classes(names: dict[str, str], positive: str | None, column: str) -> dict[str, str]:
+def order_classes(names: dict[str, str], positive: Sequence[str], column: str) -> dict[str, str]:
     """`names` in the order of a model's outputs: of two classes, the positive one is last."""
     listed = some(map(repr, names.values()), 12)
     if len(names) < 2:
@@ -46,16 +48,9 @@ def order_classes(names: dict[str, str], positive: str | None, column: str) -> d
             f"In {column}, the slides have {len(names):,} different labels ({listed}), and the "
             f"limit is {MAX_CLASSES}. Give --target a column of classes, not of ids or measures."
         )
-    if positive is not None and class_key(positive) not in names:
-        raise SettingsError(f"--positive {positive!r} is not a label in {column}: {listed}.")
     if len(names) > 2:
-        if positive is not None:
-            raise SettingsError(
-                f"--positive picks one of two classes, but {column} has {len(names)}: {listed}. "
-                "Leave classes out with --ignore-label, or drop --positive to train on them all."
-            )
         return names
-    last = _positive_key(names, positive)
+    last = min(positive_keys(names, positive, column)) if positive else usual_positive(names)
     if last is None:
         raise SettingsError(
             f"The classes in {column} are {listed}. Say which is the positive one with --positive."
@@ -63,24 +58,59 @@ def order_classes(names: dict[str, str], positive: str | None, column: str) -> d
     return {key: names[key] for key in sorted(names, key=lambda key: key == last)}
 
 
+def named_keys(names: Collection[str], positive: Iterable[str]) -> list[str]:
+    """The keys that `--positive` names. A value is a list only if it is no label itself."""
+    keys: list[str] = []
+    for text in positive:
+        keys += map(class_key, [text] if class_key(text) in names else text.split(","))
+    return keys
+
+
+def positive_keys(
+    names: dict[str, str], positive: Sequence[str], column: str, *, may_be_all: bool = False
+) -> set[str]:
+    keys, listed = set(named_keys(names, positive)), some(map(repr, names.values()), 12)
+    if wrong := [text for text in positive if set(named_keys(names, [text])) - names.keys()]:
+        raise SettingsError(f"--positive {wrong[0]!r} is not a label in {column}: {listed}.")
+    if keys == names.keys() and not may_be_all:
+        raise SettingsError(f"--positive names every label in {column}: {listed}. Leave one out.")
+    return keys
+
+
+def against_the_rest(names: dict[str, str], keys: set[str]) -> tuple[list[str], dict[str, int]]:
+    """The names of two classes, and each label's place among them."""
+    members = {name: int(key in keys) for key, name in names.items()}
+    rest, chosen = ([name for name, side in members.items() if side == own] for own in (0, 1))
+    positive = " or ".join(chosen)
+    return [rest[0] if len(rest) == 1 else f"not {positive}", positive], members
+
+
 def model_classes(
-    names: dict[str, str], classes: Sequence[str], positive: str | None, column: str
+    names: dict[str, str],
+    classes: Sequence[str],
+    members: Mapping[str, int],
+    positive: Sequence[str],
+    column: str,
 ) -> dict[str, int]:
     """Each label's place among a trained model's classes. Labels that it lacks are absent."""
     places = {class_key(name): place for place, name in enumerate(classes)}
+    places |= {class_key(name): place for name, place in members.items()}
     if len(classes) == 2:
-        last = _positive_key(names, positive)
-        if positive is not None and places.get(class_key(positive)) == 0:
+        chosen = set(named_keys({*names, *places}, positive))
+        if any(places.get(key) == 0 for key in chosen):
             raise SettingsError(
-                f"The model's positive class is {classes[1]!r}, not {positive!r}. Drop --positive."
+                f"The model's positive class is {classes[1]!r}, not {some(map(repr, positive))}. "
+                "Drop --positive."
             )
         # Another lab's words for the same two classes. "Yes" alone does not say yes to what.
-        told = positive is not None or _positive_key(places, None) == class_key(classes[1])
-        # With --positive, one of the two may also be the model's own word, in the same place.
-        agreed = all(places.get(key, key == last) == (key == last) for key in names)
-        renamed = agreed if positive is not None else names.keys().isdisjoint(places)
-        if told and len(names) == 2 and last in names and renamed:
-            return {key: int(key == last) for key in names}
+        if not positive and usual_positive(places) == class_key(classes[1]):
+            chosen = {usual_positive(names) or ""} if names.keys().isdisjoint(places) else set()
+        # With --positive, some of the labels may also be the model's own, in the same place.
+        agreed = all(places.get(key, key in chosen) == (key in chosen) for key in names)
+        # A third label beside the model's own two is not taken for one of them.
+        clear = len(names) == 2 or members or names.keys().isdisjoint(places)
+        if chosen and chosen < names.keys() and agreed and clear:
+            return {key: int(key in chosen) for key in names}
     if names.keys().isdisjoint(places):
         advice = "name its positive label with --positive" if len(classes) == 2 else "rename them"
         raise TableError(
@@ -95,7 +125,6 @@ def _plain(label: str) -> str:
     return whole[1] if whole else " ".join(label.split())
 
 
-def _positive_key(keys: Collection[str], positive: str | None) -> str | None:
-    if positive is not None:
-        return class_key(positive)
+def usual_positive(keys: Collection[str]) -> str | None:
+    """Of a pair such as no and yes."""
     return next((pair[1] for pair in _PAIRS if set(pair) == set(keys)), None)

@@ -24,18 +24,21 @@ class LabelledSlide:
 class Cohort:
     """Of two classes, the positive one is last. `left_out` maps slide ids to reasons.
 
-    `unused_rows` has the id in each row of the label table that found no slide.
+    `unused_rows` has the id in each row of the label table that found no slide. `members`
+    has each label's class, where a class is made of other labels than its own name.
     """
 
     classes: tuple[str, ...]
     slides: dict[str, LabelledSlide]
     left_out: dict[str, str] = field(default_factory=dict)
     unused_rows: tuple[str, ...] = ()
+    members: dict[str, int] = field(default_factory=dict)
 
     @property
     def positive(self) -> str | None:
         """The positive class, when there are two."""
-        return self.classes[1] if len(self.classes) == 2 else None
+        measured = any(slide.value for slide in self.slides.values())
+        return self.classes[1] if len(self.classes) == 2 and not measured else None
 
     def without(self, reasons: Mapping[str, str]) -> "Cohort":
         """The cohort with more slides left out. A slide that is out keeps its first reason."""
@@ -45,9 +48,11 @@ class Cohort:
     def summary(self) -> str:
         """What matched and what did not, for a person to read before training."""
         lines = [f"Labelled: {_head_count(self.slides.values())}"]
-        for label, name in enumerate(self.classes):
+        for label, name in enumerate(self.classes if len(self.classes) > 1 else ()):
             members = [slide for slide in self.slides.values() if slide.label == label]
             role = " (positive class)" if name == self.positive else ""
+            written = [text for text, place in self.members.items() if place == label]
+            role += f" [{some(written, 8)}]" if written and " or ".join(written) != name else ""
             lines.append(f"  {name}{role}: {_head_count(members)}")
         if self.left_out:
             lines.append(f"Left out: {_count(len(self.left_out), 'slide')}")

@@ -7,8 +7,18 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from featstore.tables.label_tables import Tables, read_label_tables, table_paths
 from featstore.validated import Frozen
+from featstore_heads.settings import as_texts
 
 _Files = Annotated[tuple[Path, ...], BeforeValidator(table_paths)]
+_Values = Annotated[tuple[str, ...], BeforeValidator(as_texts)]
+
+LABEL, EVENT = "label", "event"
+"""The roles of the `target` column, which for survival has the times, and of the `event` column."""
+
+
+def role_of(heading: str) -> str:
+    """Of a covariate, or one of several targets. It reads well after "more than one"."""
+    return f"value of {heading}"
 
 
 class LabelSource(Frozen):
@@ -21,13 +31,16 @@ class LabelSource(Frozen):
 
     table: _Files = Field(min_length=1)
     target: str | None = None
+    event: str | None = None
+    others: _Values = ()
+    """More columns to read: covariates, or the targets of a screen."""
     sheet: str | None = None
     slide_table: _Files = ()
     slide_column: str | None = None
     patient_column: str | None = None
     site_column: str | None = None
-    positive: str | None = None
-    ignore_labels: tuple[str, ...] = ()
+    positive: _Values = ()
+    ignore_labels: _Values = ()
 
 
 def read_tables(source: LabelSource) -> Tables:
@@ -36,6 +49,13 @@ def read_tables(source: LabelSource) -> Tables:
         "patient": source.patient_column,
         "site": source.site_column,
     }
-    wanted = {"label": source.target} if source.target else {}
-    advice = "Give --target the column that holds the labels."
+    wanted = {role: name for role, name in ((LABEL, source.target), (EVENT, source.event)) if name}
+    wanted |= {role_of(name): name for name in source.others}
+    options = "--time and --event" if source.event else "--target"
+    options += " or --covariate" if source.target and source.others else ""
+    advice = (
+        f"Check {options}."
+        if len(wanted) > 1
+        else "Give --target the column that holds the labels."
+    )
     return read_label_tables(source.table, source.slide_table, wanted, advice, chosen, source.sheet)

@@ -32,32 +32,35 @@ def refuse_measurement(keys: Sequence[str], heading: str, column: str) -> None:
         return
     hardly_repeated = len(numbers) > max(MAX_GRADES, len(keys)) / 2
     if len(numbers) > MAX_GRADES or hardly_repeated:
-        task = "a survival model or regression" if _is_follow_up(heading) else "regression"
+        task = "regression: give --task regression"
+        if _is_follow_up(heading):
+            task = (
+                f"a survival model: give --time {heading!r} and its --event in place of --target. "
+                "If every time was observed to its end, --task regression will do too"
+            )
         raise TableError(
             f"In {column}, the slides have {len(numbers):,} different numbers ({some(numbers)}). "
-            f"Predicting them takes {task}, which featstore does not train yet. To train on "
-            "classes, add a column that names them in words, such as 'low' and 'high' or "
-            "'type 12', and give that to --target."
+            f"Predicting them takes {task}. To train on classes, add a column that names them in "
+            "words, such as 'low' and 'high' or 'type 12', and give that to --target."
         )
 
 
 def refuse_event(labels: Sequence[str], heading: str, header: Iterable[str], column: str) -> None:
     """`labels` are the two classes, and `header` has the headings of the other columns too."""
-    words = _words(heading)
+    words = words_of(heading)
     times = [name for name in header if _is_follow_up(name)]
     if words == {"status"}:  # of anything, unless the time is just as nameless
-        times = [name for name in times if _words(name) <= _TIMES]
+        times = [name for name in times if words_of(name) <= _TIMES]
     elif not (words & _ENDPOINTS and words <= _ENDPOINTS | _QUALIFIERS):
         return
     if times:
-        time = max(times, key=lambda name: len(_words(name) & words))
+        time = max(times, key=lambda name: len(words_of(name) & words))
         raise SettingsError(
-            f"The {column} is an event, and {time!r} is its time. That takes a survival model, "
-            "which featstore does not train yet. As two classes, a patient who was followed for a "
-            "week would count like one without an event in ten years. Add a column for a fixed "
-            "time, such as 'event within 2 years', left empty where follow-up ended sooner, and "
-            f"give that to --target. To train on {labels[0]!r} and {labels[1]!r} as they are, "
-            "name the event with --positive."
+            f"The {column} is an event, and {time!r} is its time. That takes a survival model: "
+            f"give --time {time!r} --event {heading!r} in place of --target. As two classes, a "
+            "patient who was followed for a week would count like one without an event in ten "
+            f"years. To train on {labels[0]!r} and {labels[1]!r} as they are, name the event with "
+            "--positive."
         )
 
 
@@ -69,9 +72,9 @@ def _are_class_numbers(counts: Counter[str]) -> bool:
 
 
 def _is_follow_up(heading: str) -> bool:
-    words = _words(heading)
+    words = words_of(heading)
     return bool(words & _TIMES) and (words <= _TIMES or bool(words & (_ENDPOINTS | _FOLLOW_UP)))
 
 
-def _words(heading: str) -> set[str]:
+def words_of(heading: str) -> set[str]:
     return {word.lower() for word in _WORDS.findall(heading)}

@@ -12,9 +12,8 @@ from featstore_heads.tasks import Task
 _FEW_PER_FOLD = 3
 
 
-def training_cautions(
-    study: Study, task: Task, ask: Settings, results: Results, *, saved: bool
-) -> list[str]:
+def study_cautions(study: Study, ask: Settings) -> list[str]:
+    """Those that hold whatever the target is."""
     found = []
     if seen := pretraining_overlap(study):
         found.append(
@@ -34,7 +33,15 @@ def training_cautions(
             "Some patients have several slides, and a split by slide can put them on both sides. "
             "The result is likely to be optimistic; use --split-by patient."
         )
-    fewest, label = min((n, k) for counts in results.fold_slides for k, n in enumerate(counts))
+    return found
+
+
+def training_cautions(
+    study: Study, task: Task, ask: Settings, results: Results, *, saved: bool
+) -> list[str]:
+    found = study_cautions(study, ask)
+    counted = range(len(task.classes))[-task.outputs :]  # of survival, the events alone
+    fewest, label = min((counts[k], k) for counts in results.fold_slides for k in counted)
     if fewest < _FEW_PER_FOLD and ask.repeats == 1:
         found.append(
             f"A test fold has only {fewest} of the {results.classes[label]} slides, so the result "

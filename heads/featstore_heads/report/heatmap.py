@@ -1,4 +1,4 @@
-"""Probabilities drawn over a slide's thumbnail, from the store alone."""
+"""Scores drawn over a slide's thumbnail, from the store alone."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -102,15 +102,17 @@ def sheet(
     key: str,
     centre: float = 0.5,
     warning: str | None = None,
+    ends: tuple[str, str] = ("0", "1"),
 ) -> Image.Image:
     """The pictures side by side under their captions, and a colour bar that `key` explains.
 
-    A `warning` stands in a band at the top.
+    A `warning` stands in a band at the top. `ends` are the values at the ends of the bar.
     """
-    font, legend = drawing.font(_TEXT), f"1    {drawing.legible(key)}"
+    font, legend = drawing.font(_TEXT), f"{ends[1]}    {drawing.legible(key)}"
     width, height = next(iter(pictures.values())).size
     column, line = max(width, 10 * _TEXT) + _GAP, _TEXT + _GAP
-    band, legend_left = line + _GAP if warning else 0, 2 * _GAP + _TEXT + _BAR
+    bar_left = _GAP + max(_TEXT, round(font.getlength(ends[0])) + 5 * (len(ends[0]) > 1))
+    band, legend_left = line + _GAP if warning else 0, bar_left + _BAR + _GAP
     text_width = max(legend_left + font.getlength(legend), _GAP + font.getlength(warning or ""))
     page_width = max(column * len(pictures), int(text_width)) + _GAP
     page = Image.new("RGB", (page_width, band + height + 2 * line + 3 * _GAP), "white")
@@ -122,8 +124,8 @@ def sheet(
         draw.text((_GAP + index * column, band + _GAP), captions.get(name, name), _INK, font)
         page.paste(picture, (_GAP + index * column, band + _GAP + line))
     top = band + height + line + 2 * _GAP
-    draw.text((_GAP, top), "0", _INK, font)
-    page.paste(Image.fromarray(_colour_bar(centre)), (_GAP + _TEXT, top + 2))
+    draw.text((_GAP, top), ends[0], _INK, font)
+    page.paste(Image.fromarray(_colour_bar(centre)), (bar_left, top + 2))
     draw.text((legend_left, top), legend, _INK, font)
     return page
 

@@ -2,29 +2,43 @@
 
 import base64
 import io
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
+from markupsafe import Markup
 from PIL import Image
 
 from featstore.store.set_names import set_title
+from featstore.text import capitalised
 from featstore_heads.data.folds import Fold
 from featstore_heads.data.study import Study
 from featstore_heads.evaluation.intervals import FOLD_OVERLAP, RESAMPLES
 from featstore_heads.evaluation.results import Results
-from featstore_heads.evaluation.summary import Case, Tested, has_level
+from featstore_heads.evaluation.screen import FALSE_DISCOVERY_RATE, ScreenResult
+from featstore_heads.evaluation.summary import Case, Tested
 from featstore_heads.model import Manifest
-from featstore_heads.outcomes import Outcome
-from featstore_heads.report import heatmap, plots
-from featstore_heads.report.recipe import departures, recipe
-from featstore_heads.settings import ENSEMBLE
+from featstore_heads.outcomes import mean
+from featstore_heads.report import classification, heatmap, numbers, plots, regression, survival
+from featstore_heads.report.figures import Example, Slide
+from featstore_heads.report.recipe import departures, describe_region, recipe
+from featstore_heads.settings import ENSEMBLE, Settings
+from featstore_heads.tasks import Task
 from featstore_heads.trainers.interface import Curve, Head
 
-_WORST_SLIDES = 6
+_FIGURES = {
+    "classification": classification.figures,
+    "regression": regression.figures,
+    "survival": survival.figures,
+}
+"""By task. Each also has a template of its name."""
+
 _PANEL_PX = 240
 
 
@@ -56,16 +70,24 @@ def validation_report(manifest: Manifest, results: Results, cases: Sequence[Case
     return _render(manifest, results, [cases], folds=[], recipe=made)
 
 
-def _render(manifest: Manifest, results: Results, tested: Tested, **context: Any) -> str:
-    cases = [case for own in tested for case in own]
-    columns = [*manifest.sets, ENSEMBLE] if len(manifest.sets) > 1 else [ENSEMBLE]
-    curves = [
-        plots.ranking_plots(tested, level, [c for c in columns if has_level(tested, c, level)])
-        for level in ("slide", "patch")
-    ]
-    left_out = defaultdict(list)
-    for slide, reason in results.left_out.items():
-        left_out[reason].append(slide)
+def screen_report(
+    result: ScreenResult, study: Study, task: Task, ask: Settings, head: str, **context: Any
+) -> str:
+    return _page(
+        "screen",
+        result=result,
+        sets=study.sets,
+        region=describe_region(study.region, ask.min_region_fraction),
+        measure=task.measure,
+        ask=ask,
+        head=head,
+        rate=FALSE_DISCOVERY_RATE,
+        **context,
+    )
+
+
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -73,25 +95,71 @@ def _render(manifest: Manifest, results: Results, tested: Tested, **context: Any
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = environment.get_template("report.html.jinja").render(
-        set_title=set_title,
+    environment.filters |= {"short": numbers.shortened, "capitalised": capitalised}
+    environment.globals |= {
+        "set_title": set_title,
+        "number": numbers.number,
+        "quantity": numbers.quantity,
+        "p_value": numbers.p_value,
+        "count": "{:,}".format,
+        "draw": _draw,
+        "resamples": RESAMPLES,
+        "overlap": FOLD_OVERLAP,
+        "software": f"featstore {version('featstore-wsi')}",
+    }
+    return environment
+
+
+def _draw(drawn: Sequence[plots.Plot]) -> Markup:
+    """Each plot, and a link that saves it."""
+    cells = []
+    for plot in drawn:
+        svg = _environment().get_template("plot.svg.jinja").render(plot=plot, side=plots.SIDE)
+        url = _data_url("image/svg+xml", svg.encode())
+        link = Markup('<a class="save" download="{}.svg" href="{}">Save as SVG</a>')
+        cells.append(f'<div class="plot">{svg}{link.format(_slug(plot.title), url)}</div>')
+    return Markup(f'<div class="plots">{"".join(cells)}</div>')
+
+
+def _slug(text: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", text.lower()))
+
+
+def _page(template: str, **context: Any) -> str:
+    """With its headings listed at `<nav>`. Users' text is escaped, so it can hold neither tag."""
+    page = _environment().get_template(f"{template}.html.jinja").render(**context)
+    headings = re.findall("<h2>(.*?)</h2>", page)
+    contents = "".join(f'<li><a href="#{_slug(text)}">{text}</a></li>' for text in headings)
+    page = re.sub("<h2>(.*?)</h2>", lambda h: f'<h2 id="{_slug(h[1])}">{h[1]}</h2>', page)
+    page = page.replace("<nav></nav>", f'<nav aria-label="Contents"><ul>{contents}</ul></nav>')
+    return page.encode(errors="backslashreplace").decode()  # file names need not be UTF-8
+
+
+def _render(manifest: Manifest, results: Results, tested: Tested, **context: Any) -> str:
+    cases, task = [case for own in tested for case in own], manifest.task
+    columns = [*manifest.sets, ENSEMBLE] if len(manifest.sets) > 1 else [ENSEMBLE]
+    left_out, seen = defaultdict(list), defaultdict(list)
+    for name, reason in results.left_out.items():
+        left_out[reason].append(name)
+    for case in cases:
+        seen[case.subject.id].append(case)
+    slides = [Slide(own[0], own, mean(case.prediction for case in own)) for own in seen.values()]
+    figures = _FIGURES[task.name](manifest, results, tested, columns, slides)
+    return _page(
+        task.name,
         model=manifest,
+        measure=task.measure,
+        scale=task.colour_scale(cases[0].decision),
         results=results,
         columns=columns,
         levels=results.levels,
-        roc_plots=[pair[0] for pair in curves],
-        precision_plots=[pair[1] for pair in curves],
-        calibration=plots.calibration_plot(cases),
+        plots=figures.plots,
         cohort=_cohort(cases, results.classes),
         left_out=left_out,
-        worst=_worst(cases, results.classes, columns),
+        examples=[_example(task, example, columns) for example in figures.examples],
         ramp=[f"rgb{colour}" for colour in heatmap.RAMP],
-        resamples=RESAMPLES,
-        overlap=FOLD_OVERLAP,
-        side=plots.SIDE,
         **context,
     )
-    return page.encode(errors="backslashreplace").decode()  # file names need not be UTF-8
 
 
 def _cohort(cases: Sequence[Case], classes: Sequence[str]) -> list[dict[str, Any]]:
@@ -113,44 +181,27 @@ def _cohort(cases: Sequence[Case], classes: Sequence[str]) -> list[dict[str, Any
     return rows
 
 
-def _worst(
-    cases: Sequence[Case], classes: Sequence[str], columns: Sequence[str]
-) -> list[dict[str, Any]]:
-    """Of each class in turn, the slides whose own label got the least probability."""
-    seen = defaultdict(list)
-    for case in cases:
-        seen[case.subject.id].append(case)
-    ranked = defaultdict(list)
-    for own in seen.values():
-        label = own[0].subject.label
-        ranked[label].append((np.mean([case.prediction[label] for case in own]), own))
-    places = [
-        (place, probability, own)
-        for entries in ranked.values()
-        for place, (probability, own) in enumerate(sorted(entries, key=lambda entry: entry[0]))
-    ]
-    shown = []
-    for _, _, own in sorted(places, key=lambda entry: entry[:2])[:_WORST_SLIDES]:
-        subject, outcome = own[0].subject, Outcome.average(case.outcome for case in own)
-        k = 1 if len(classes) == 2 else subject.label
-        values = {c: outcome.locations[c][:, k] for c in columns if c in outcome.locations}
-        threshold = own[0].decision.threshold
-        centre = 0.5 if threshold is None else threshold
-        pictures = heatmap.panels(subject.slide, outcome.rows, values, _PANEL_PX, centre)
-        shown.append(
-            {
-                "subject": subject,
-                "label": classes[subject.label],
-                "call": classes[own[0].decision.call(outcome.pooled[ENSEMBLE])],
-                "threshold": threshold,
-                "pooled": {column: outcome.pooled[column][k] for column in columns},
-                "pictures": {name: _data_url(picture) for name, picture in pictures.items()},
-            }
-        )
-    return shown
+def _example(task: Task, example: Example, columns: Sequence[str]) -> dict[str, Any]:
+    slide, caption, k = example
+    subject, outcome = slide.case.subject, slide.outcome()
+    scale = task.colour_scale(slide.case.decision)
+    shown = (column for column in columns if column in outcome.locations)
+    values = {column: scale.fraction(outcome.locations[column][:, k]) for column in shown}
+    centre = scale.fraction(scale.centre)
+    pictures = heatmap.panels(subject.slide, outcome.rows, values, _PANEL_PX, centre)
+    return {
+        "subject": subject,
+        "caption": caption,
+        "pooled": {column: scale.text(outcome.pooled[column][k]) for column in columns},
+        "pictures": {name: _data_url("image/jpeg", _jpeg(own)) for name, own in pictures.items()},
+    }
 
 
-def _data_url(picture: Image.Image) -> str:
+def _jpeg(picture: Image.Image) -> bytes:
     data = io.BytesIO()
     picture.save(data, "JPEG", quality=88, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return data.getvalue()
+
+
+def _data_url(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"

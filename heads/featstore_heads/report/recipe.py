@@ -1,5 +1,6 @@
 """How a model was made, and where that departs from the published method."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
@@ -30,6 +31,12 @@ _HEADS = {
     "linear head's solution, and all its layers are trained with AdamW on slides in which classes "
     "and patients are equally likely. The validation fold's slide AUC picks the epoch.",
 }
+_RIDGE = (
+    "{} with a ridge penalty, on each patient's standardised {} of the features. It learns from "
+    "all folds but the test fold, and a cross-validation within them picks the strength."
+)
+_RIDGE_MODELS = {"survival": "Cox's model", "regression": "Least squares"}
+_RIDGE_INPUTS = {"ridge": "mean and standard deviation", "linear": "mean"}
 _STAINS = {
     "vahadane": "Vahadane, fitted once per slide",
     "staintools": "Vahadane by StainTools, fitted per patch",
@@ -88,6 +95,10 @@ def recipe(
         lines["Encoder arithmetic"] = ", ".join(arithmetic)
     lines["Training rows"] = describe_region(manifest.region, ask.min_region_fraction)
     lines["Head"] = _HEADS.get(ask.preset or manifest.head, manifest.head)
+    if manifest.task.name in _RIDGE_MODELS and manifest.head in _RIDGE_INPUTS:
+        lines["Head"] = _RIDGE.format(
+            _RIDGE_MODELS[manifest.task.name], _RIDGE_INPUTS[manifest.head]
+        )
     if is_dataclass(head) and fields(head) and type(head).__module__.startswith("featstore_heads"):
         values = (f"{f.name.replace('_', ' ')} {getattr(head, f.name)}" for f in fields(head))
         lines["Head settings"] = ", ".join(values)
@@ -98,9 +109,11 @@ def recipe(
             f"({kept[0]} to {kept[-1]}) in {len(kept)} fits."
         )
     poolings = {"attention": "attention-pooled", "blend": "the blend's, not its locations' mean"}
+    poolings["ridge"] = "the whole model's, and a location's is from a model of the means alone"
     pooling = poolings.get(manifest.head, "the mean over its locations")
     lines["Ensemble"] = (
-        f"The mean of the feature sets' probabilities. A slide's probability is {pooling}."
+        f"The mean of the feature sets' {manifest.task.plural}. "
+        f"A slide's {manifest.task.column} is {pooling}."
     )
     repeats = f", repeated {ask.repeats} times" if ask.repeats > 1 else ""
     lines["Folds"] = f"{ask.folds}, split by {ask.split_by}{repeats}, with seed {ask.seed}"
@@ -126,8 +139,14 @@ def _self_training(study: Study, name: str) -> tuple[str, bool]:
 
 
 def departures(manifest: Manifest, study: Study) -> list[str]:
-    """Those that apply to this model, each as what was done and what the paper did."""
+    """Those that apply to this model, each as what was done and what the paper did.
+
+    There are none unless the model follows the paper's recipe, or asks its question.
+    """
     space, ask = manifest.space, manifest.settings
+    of_ebv = re.search("ebv|epstein", " ".join([ask.target, *manifest.classes]), re.IGNORECASE)
+    if not (ask.preset or (of_ebv and manifest.positive)) or manifest.task.name != "classification":
+        return []
     pretrained = all(name in study.stores[0].header.pretraining for name in manifest.sets)
     encoders = sorted({space.sets[name].encoder for name in manifest.sets})
     stain = {

@@ -18,7 +18,6 @@ from featstore_heads.evaluation.decision import Decision
 from featstore_heads.model import Model, weights_name
 from featstore_heads.outcomes import Outcome, detected_rows, mean
 from featstore_heads.settings import AUTO
-from featstore_heads.trainers import BUILT_IN
 from featstore_heads.trainers.interface import Head, Predictor, predict
 from featstore_heads.trainers.linear import Linear
 
@@ -55,7 +54,7 @@ class Ensemble:
             )
         if head is None and manifest.head.startswith("scikit-learn "):
             head = Linear()
-        if head is None and manifest.head not in BUILT_IN:
+        if head is None and manifest.head not in manifest.task.heads:
             raise ModelError(
                 f"{model.name} was trained with a head of your own, {manifest.head!r}. In Python, "
                 "give `score` that head as `head=`."

@@ -9,7 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featstore.errors import SettingsError
-from featstore.storage.outputs import Batch, check_file, check_folder, table_kind, text_kind
+from featstore.storage.outputs import (
+    Batch,
+    OutputKind,
+    check_file,
+    check_folder,
+    table_kind,
+    text_kind,
+)
 from featstore.store import StoredSlide
 from featstore.store.layout import slide_key
 from featstore.tables.csv_files import read_csv
@@ -23,7 +30,13 @@ from featstore_heads.tasks import Task
 AddSlide = Callable[[StoredSlide, Scored], None]
 
 _SCORES = table_kind("a table of scores", "slide", "locations", "unlike_training", "in_training")
-_LOCATIONS = table_kind("a table of locations", "slide", "row", "x", "y", "probability", "class")
+_LOCATION_TABLES = [
+    table_kind("a table of locations", "slide", "row", "x", "y", *scores)
+    for scores in (("probability", "class"), ("risk", "of"), ("prediction", "of"))
+]
+_LOCATIONS = OutputKind(
+    "a table of locations", lambda path: any(kind.recognises(path) for kind in _LOCATION_TABLES)
+)
 _REPORT = text_kind("a validation report", r"default-src 'none'.*<title>External validation")
 _HEATMAPS = {"png": heatmap.SHEET, "geojson": locations.GEOJSON}
 _WRITERS = 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from featstore.errors import DamagedStoreError, FeatstoreError
+from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
 from featstore.identity.keys import KeyFiles, Keys
 from featstore.identity.origins import slide_origins
 from featstore.identity.people import identify
@@ -19,10 +19,11 @@ from featstore.text import some
 from featstore_heads import tables
 from featstore_heads.data.selection import missing_sets, select_rows
 from featstore_heads.data.sources import Stores, gather_slides, open_stores, recorded_patients
-from featstore_heads.data.study import label_source, subjects_of, targets_of
+from featstore_heads.data.study import label_source, subjects_of
 from featstore_heads.evaluation.results import Results
 from featstore_heads.labels import Cohort, match_patients
-from featstore_heads.model import Model
+from featstore_heads.labels.rows import label_rows
+from featstore_heads.model import Manifest, Model
 from featstore_heads.progress import Clock
 from featstore_heads.scoring.ensemble import Ensemble, Scored
 from featstore_heads.scoring.external import (
@@ -49,6 +50,7 @@ class ScoreResult:
     """
 
     out: Path
+    task: Task
     positive: str | None
     region: str
     rows: list[tables.Row] = field(repr=False)
@@ -65,10 +67,23 @@ class ScoreResult:
 
     @property
     def auc(self) -> dict[str, dict[str, float]] | None:
-        return self.validation.auc if self.validation else None
+        return self._validated("auc")
+
+    @property
+    def c_index(self) -> dict[str, dict[str, float]] | None:
+        return self._validated("c_index")
+
+    @property
+    def pearson(self) -> dict[str, dict[str, float]] | None:
+        return self._validated("pearson")
+
+    def _validated(self, measure: str) -> dict[str, dict[str, float]] | None:
+        return self.validation.values(measure) or None if self.validation else None
 
     def to_json(self) -> dict[str, Any]:
+        measure = self.task.measure.name
         return {
+            "task": self.task.name,
             "slides": self.slides,
             "positive": self.positive,
             "region": self.region,
@@ -82,7 +97,7 @@ class ScoreResult:
             "empty": self.empty,
             "validation": self.validation.to_json() if self.validation else None,
             "report": str(self.report) if self.report else None,
-        } | ({"withheld": self.withheld} if self.withheld else {"auc": self.auc})
+        } | ({"withheld": self.withheld} if self.withheld else {measure: self._validated(measure)})
 
 
 def score(
@@ -94,12 +109,14 @@ def score(
     min_region_fraction: float | None = None,
     labels: TableFiles | None = None,
     target: str | None = None,
+    time: str | None = None,
+    event: str | None = None,
     sheet: str | None = None,
     slide_table: TableFiles | None = None,
     slide_column: str | None = None,
     patient_column: str | None = None,
     site_column: str | None = None,
-    positive: str | None = None,
+    positive: str | Iterable[str] | None = None,
     ignore_label: str | Iterable[str] = (),
     key: KeyFiles | None = None,
     independent: bool = False,
@@ -110,8 +127,52 @@ def score(
 ) -> ScoreResult:
     """Score every slide with the mean of the model's folds, and write a row for each to `out`.
 
-    The keywords are the options of `featstore score`. A slide that cannot be scored is listed in
-    the result's `refused`; if none can, that is an error. `head` loads a head of your own.
+    Parameters
+    ----------
+    model
+        A model's folder or pack, or the result of `train`.
+    stores
+        One or several stores of the model's feature space: paths, URLs or open stores.
+    out
+        The CSV file to write. A validation's report goes beside it.
+    region
+        An outlined class, `any` outline, all `tissue`, or `auto` for the model's detector.
+        By default the region that the model was trained on.
+    min_region_fraction
+        The least share of the finest patch that must be in the region. By default the model's.
+    labels
+        One or several tables. Labelled slides of new patients give an external validation.
+    target
+        The column of `labels` that has the target. By default the model's.
+    time, event
+        The same for a survival model.
+    sheet
+        The sheet of a workbook in `labels`, if several have the columns.
+    slide_table
+        One or several tables that give each slide's patient.
+    slide_column, patient_column, site_column
+        The headings of those columns, where they are not the usual ones.
+    positive
+        The labels that mean the model's positive class, or an event, if they are other words.
+    ignore_label
+        Labels whose slides are left out of the validation.
+    key
+        Keys to pseudonyms, unless they lie beside the model or a store.
+    independent
+        Take patients who cannot be checked against training for other people.
+    heatmaps
+        A folder for a PNG and a QuPath GeoJSON file per slide.
+    locations
+        A CSV file for every location's scores.
+    head
+        Loads a model that was trained with a head of your own.
+    log
+        Gets the messages that the command prints, as `print` would.
+
+    Returns
+    -------
+    ScoreResult
+        A slide that cannot be scored is listed in its `refused`. If none can, that is an error.
     """
     trained = model if isinstance(model, TrainResult) else None
     saved = Model(model.model if isinstance(model, TrainResult) else model)
@@ -133,18 +194,20 @@ def score(
     patients, (origins, sites) = recorded_patients(slides.values()), slide_origins(opened)
     # A table may also name the patients of training slides that are not in these stores.
     cohort, absent = None, {}
+    target, event = _target_columns(manifest, target, time, event)
     if table := labels or slide_table:
         source = label_source(
             table,
-            (target or manifest.settings.target) if labels else None,
+            target if labels else None,
             slide_table if labels else None,
             (slide_column, patient_column, site_column),
             positive,
             ignore_label,
             sheet,
+            event if labels else None,
         )
         if labels:
-            cohort = task.match(slides, source, patients=patients, origins=origins)
+            cohort = task.read(label_rows(slides, source, patients, origins))
         absent = match_patients({m.id for m in saved.roster.slides} - slides.keys(), source)
         patients = match_patients(slides, source, patients=patients, origins=origins)
     patients = {s: code.patient for s in slides if (code := tcga_barcode(s))} | patients
@@ -213,7 +276,7 @@ def score(
         log(cohort.summary())
         used = {name: scored.outcome.rows for name, scored in kept.items()}
         subjects = subjects_of(cohort, slides, used, origins, sites, identities)
-        if not task.measure.is_defined(targets_of(subjects)):
+        if not task.can_measure(subjects):
             found_in = [overlaps[name] for name in kept]
             withheld = " ".join(cautions) or too_few_strangers(found_in, task.needs)
             log(f"No external validation. {withheld}")
@@ -227,6 +290,7 @@ def score(
             log(f"Caution: {caution}")
     return ScoreResult(
         files.scores,
+        task,
         manifest.positive,
         rule,
         rows,
@@ -237,6 +301,17 @@ def score(
         cautions,
         withheld,
     )
+
+
+def _target_columns(
+    manifest: Manifest, target: str | None, time: str | None, event: str | None
+) -> tuple[str, str | None]:
+    trained = manifest.settings
+    if trained.event and target:
+        raise SettingsError("This is a survival model. Name its columns with --time and --event.")
+    if not trained.event and (time or event):
+        raise SettingsError(f"This is a {manifest.task.name} model. Name its column with --target.")
+    return target or time or trained.target, event or trained.event
 
 
 def _warn(message: str, log: Log) -> None:

@@ -21,7 +21,8 @@ GEOJSON = text_kind(
     "a heatmap that `score` wrote",
     # QuPath's own exports differ: they give each object an id.
     r'\A\{"type":"FeatureCollection","features":\[\{"type":"Feature","geometry":\{[^}]*\},'
-    r'"properties":\{"objectType":"detection","color":[^{]*"measurements":\{"probability of ',
+    r'"properties":\{"objectType":"detection","color":[^{]*"measurements":\{'
+    r'"(probability of |predicted |risk")',
 )
 
 _PANEL_PX = 640
@@ -35,7 +36,9 @@ def _columns(outcome: Outcome, sets: SetGroup, task: Task) -> dict[str, np.ndarr
     columns = {task.column: together[:, shown]}
     columns |= {name: outcome.locations[name][:, shown] for name in sets}
     columns |= task.location_columns(together)
-    columns = {name: values.astype(float).round(6) for name, values in columns.items()}
+    largest = float(np.abs(columns[task.column]).max())  # a measurement's unit may be any size
+    digits = 6 if task.outputs > 1 or not largest else 6 - min(0, int(np.log10(largest)))
+    columns = {name: values.astype(float).round(digits) for name, values in columns.items()}
     if outcome.attention:  # a large slide's weights are small, so they need more decimals
         columns["attention"] = _attention(outcome, sets).astype(float).round(9)
     return columns
@@ -68,7 +71,9 @@ def picture(slide: StoredSlide, scored: Scored, task: Task) -> Image.Image:
     outcome, scale = scored.outcome, task.colour_scale(scored.decision)
     shown = task.shown(outcome.pooled[ENSEMBLE])
     values = {name: scale.fraction(found[:, shown]) for name, found in outcome.locations.items()}
-    captions = {name: f"{name}: {found[shown]:.2f}" for name, found in outcome.pooled.items()}
+    captions = {
+        name: f"{name}: {scale.text(found[shown])}" for name, found in outcome.pooled.items()
+    }
     centre, title = scale.fraction(scale.centre), task.title(shown)
     panels = heatmap.panels(slide, outcome.rows, values, _PANEL_PX, centre)
     for sets in outcome.rows.grids if outcome.attention else ():
@@ -78,11 +83,11 @@ def picture(slide: StoredSlide, scored: Scored, task: Task) -> Image.Image:
         panels[caption] = heatmap.panels(slide, outcome.rows, shade, _PANEL_PX)[sets[0]]
     key = f"{capitalised(title)} in {slide.id}"
     if scale.centre_name:
-        key += f". White is {scale.centre_name}, {scale.centre:.2f}"
+        key += f". White is {scale.centre_name}, {scale.text(scale.centre)}"
     if outcome.attention:
         key += ". Attention is red above an equal share"
     warning = _UNLIKE.format(task.plural) if scored.distance > 1 else None
-    return heatmap.sheet(panels, captions, key, centre, warning)
+    return heatmap.sheet(panels, captions, key, centre, warning, scale.ends)
 
 
 def geojson(slide: StoredSlide, scored: Scored, task: Task) -> bytes:

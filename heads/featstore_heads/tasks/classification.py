@@ -12,16 +12,21 @@ from featstore_heads.evaluation.classification import ClassificationMetrics, sum
 from featstore_heads.evaluation.decision import Decision, fit_decision
 from featstore_heads.evaluation.discrimination import Auc
 from featstore_heads.evaluation.summary import Tested
-from featstore_heads.labels import Cohort, LabelledSlide, LabelSource, match_labels
+from featstore_heads.labels import Cohort, LabelledSlide
+from featstore_heads.labels.matching import read_classes
+from featstore_heads.labels.rows import LabelRows
+from featstore_heads.labels.source import LABEL
 from featstore_heads.settings import ENSEMBLE, Settings
 from featstore_heads.tables import Row
 from featstore_heads.tasks.interface import ColourScale, Task
-from featstore_heads.trainers import choose_head
-from featstore_heads.trainers.interface import Head
+from featstore_heads.trainers import BUILT_IN, choose_head
+from featstore_heads.trainers.interface import Head, softmax
+from featstore_heads.trainers.losses import CrossEntropy
 
 
 class Classification(Task):
     name = "classification"
+    heads = BUILT_IN
     column = "probability"
     plural = "probabilities"
     needs = "slides of two classes"
@@ -38,16 +43,8 @@ class Classification(Task):
     def positive(self) -> str | None:
         return self.classes[1] if len(self.classes) == 2 else None
 
-    def match(
-        self,
-        slide_ids: Iterable[str],
-        source: LabelSource,
-        *,
-        patients: Mapping[str, str],
-        origins: Mapping[str, str],
-    ) -> Cohort:
-        classes = self.classes or None
-        return match_labels(slide_ids, source, classes=classes, patients=patients, origins=origins)
+    def read(self, rows: LabelRows, role: str = LABEL) -> Cohort:
+        return read_classes(rows, role, self.classes, self.members)
 
     def make_folds(self, subjects: Sequence[Subject], ask: Settings) -> list[Fold]:
         return make_folds(subjects, self.classes, ask)
@@ -57,6 +54,16 @@ class Classification(Task):
 
     def head(self, head: Any = None, preset: str | None = None, epochs: int | None = None) -> Head:
         return choose_head(head, preset, epochs)
+
+    def loss(self, targets: np.ndarray) -> CrossEntropy:
+        return CrossEntropy(targets, len(self.classes))
+
+    def to_linear(self, outputs: np.ndarray) -> np.ndarray:
+        logs = np.log(np.maximum(outputs, 1e-12))
+        return logs - logs.mean(axis=1, keepdims=True)
+
+    def from_linear(self, scores: np.ndarray) -> np.ndarray:
+        return softmax(scores)
 
     def output_problem(self, outputs: np.ndarray) -> str | None:
         valid = (abs(outputs.sum(axis=1) - 1) < 0.01).all()

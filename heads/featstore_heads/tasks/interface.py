@@ -1,23 +1,27 @@
 """What a task has to provide."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from featstore_heads.data.folds import Fold
-from featstore_heads.data.study import Subject
+from featstore_heads.data.study import Subject, targets_of
 from featstore_heads.evaluation.confounders import confounders
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.evaluation.measure import Measure
 from featstore_heads.evaluation.results import Results
 from featstore_heads.evaluation.summary import Metrics, Tested
-from featstore_heads.labels import Cohort, LabelledSlide, LabelSource
+from featstore_heads.labels import Cohort, LabelledSlide
+from featstore_heads.labels.rows import LabelRows
+from featstore_heads.labels.source import LABEL
 from featstore_heads.settings import ENSEMBLE, Settings
 from featstore_heads.tables import Row
 from featstore_heads.trainers.interface import Head
+from featstore_heads.trainers.losses import Loss
 
 
 @dataclass(frozen=True)
@@ -33,18 +37,34 @@ class ColourScale:
         """From 0 at `low` to 1 at `high`."""
         return (values - self.low) / (self.high - self.low)
 
+    def text(self, value: float) -> str:
+        """With the digits that tell values on this scale apart."""
+        digits = max(0, 2 - math.floor(math.log10(self.high - self.low)))
+        return f"{round(value, digits) + 0.0:,.{digits}f}".replace("-", "−")
+
+    @property
+    def ends(self) -> tuple[str, str]:
+        return (
+            ("0", "1")
+            if (self.low, self.high) == (0, 1)
+            else (self.text(self.low), self.text(self.high))
+        )
+
 
 @dataclass(frozen=True)
 class Task(ABC):
     """A head gives K outputs for each location, and pools them to K for the slide.
 
-    The task says what they mean. `classes` are a cohort's, and are empty until one is matched.
+    The task says what they mean. `classes` and `members` are a cohort's, once one is read.
     """
 
     target: str
     classes: tuple[str, ...] = ()
+    members: Mapping[str, int] = field(default_factory=dict)
 
     name: ClassVar[str]
+    heads: ClassVar[tuple[str, ...]]
+    """The names of its built-in heads."""
     column: ClassVar[str]
     """The heading of the ensemble's score in tables."""
     plural: ClassVar[str]
@@ -67,15 +87,11 @@ class Task(ABC):
     # The target
 
     @abstractmethod
-    def match(
-        self,
-        slide_ids: Iterable[str],
-        source: LabelSource,
-        *,
-        patients: Mapping[str, str],
-        origins: Mapping[str, str],
-    ) -> Cohort:
-        """Read each slide's target from the tables."""
+    def read(self, rows: LabelRows, role: str = LABEL) -> Cohort:
+        """Each slide's target, from the column with that role."""
+
+    def of(self, cohort: Cohort) -> Self:
+        return replace(self, classes=cohort.classes, members=cohort.members)
 
     @abstractmethod
     def make_folds(self, subjects: Sequence[Subject], ask: Settings) -> list[Fold]:
@@ -92,6 +108,17 @@ class Task(ABC):
         """The head of that name, with this task's loss and pooling. `None` is the default one."""
 
     @abstractmethod
+    def loss(self, targets: np.ndarray) -> Loss:
+        """Of a linear model of these patients."""
+
+    def to_linear(self, outputs: np.ndarray) -> np.ndarray:
+        """From (N, K) outputs to the scale on which the loss takes them."""
+        return outputs
+
+    def from_linear(self, scores: np.ndarray) -> np.ndarray:
+        return scores
+
+    @abstractmethod
     def output_problem(self, outputs: np.ndarray) -> str | None:
         """Says what is wrong with a head's (N, K) outputs."""
 
@@ -104,6 +131,11 @@ class Task(ABC):
         """Whether a saved model's decision is one for this task."""
 
     # Results
+
+    def can_measure(self, subjects: Iterable[Subject]) -> bool:
+        """Whether the patients have what the task `needs`."""
+        people = {(s.person, s.label, s.value): s for s in subjects}
+        return self.measure.is_defined(targets_of(people.values()))
 
     @abstractmethod
     def summarise(self, tested: Tested, seed: int) -> Metrics: ...
@@ -162,8 +194,8 @@ class Task(ABC):
         return {}
 
     def location_cells(self, pooled: np.ndarray) -> Row:
-        """Any cells that all of a slide's locations share."""
-        return {}
+        """The cells that all of a slide's locations share, which say what the scores are of."""
+        return {"of": self.target}
 
     @abstractmethod
     def target_cells(self, slide: LabelledSlide | Subject | None) -> Row:

@@ -126,8 +126,12 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def slide_probabilities(model: np.ndarray, summary: np.ndarray) -> np.ndarray:
-    """(K,), from each class's slopes on the (S,) summary and its intercept, as (K, S + 1)."""
-    return softmax(model[:, :-1] @ summary + model[:, -1]).astype(np.float32)
+    """(K,), from each class's slopes on the (S,) summary and its intercept, as (K, S + 1).
+
+    A single output is a risk or a measurement, and stays as it is.
+    """
+    scores = model[:, :-1] @ summary + model[:, -1]
+    return (softmax(scores) if len(scores) > 1 else scores).astype(np.float32)
 
 
 def predict(

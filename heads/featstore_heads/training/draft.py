@@ -15,7 +15,7 @@ from featstore.text import normalise
 
 PROGRESS = "progress"
 
-_TABLES = ("predictions.csv", "repeats.csv", "folds.csv")
+_TABLES = ("predictions.csv", "repeats.csv", "folds.csv", "covariates.csv")
 _TABLE = table_kind("a table that `train` wrote", "slide", "fold")
 _UNLISTED = {MANIFEST, *_TABLES, "metrics.json", "report.html"}  # not in a manifest's `files`
 

@@ -19,7 +19,7 @@ from featstore_heads.data.folds import (
     rotate,
 )
 from featstore_heads.data.study import Subject
-from featstore_heads.settings import SplitBy
+from featstore_heads.settings import PathLike, Settings, SplitBy
 from featstore_heads.tasks import Task
 
 FOLDS = "folds.csv"
@@ -37,6 +37,15 @@ def fold_rows(subjects: Sequence[Subject], folds: Sequence[Fold]) -> list[tables
                 {"slide": subject.id, "repeat": repeat, "fold": tested, "validates": validates}
             )
     return rows
+
+
+def plan_folds(
+    task: Task, subjects: Sequence[Subject], ask: Settings, table: PathLike | None
+) -> list[Fold]:
+    """Those in the table or model, if one is given, and otherwise new ones."""
+    if table is None:
+        return task.make_folds(subjects, ask)
+    return read_folds(Path(table).expanduser(), subjects, task, ask.split_by)
 
 
 def read_folds(

@@ -73,6 +73,16 @@ class HeldOut:
         ]
         return Predictions(tested, by_fold, self.task.decide(targets, pooled))
 
+    def unseen(self, fold: Fold) -> tuple[np.ndarray, np.ndarray]:
+        """Subjects outside the test fold, and their (N, K) outputs from fits that saw neither."""
+        fits = [self.fits[name, fold.name] for name in self.study.sets]
+        if all(fitted.has_inner_fits for fitted in fits):
+            outputs = mean(fitted.held_out() for fitted in fits)
+            return np.flatnonzero(~fold.test), outputs[~fold.test].astype(float)
+        places = np.flatnonzero(fold.validation)
+        outcomes = (self._outcome(fold, at, self.study.region) for at in places.tolist())
+        return places, np.stack([outcome.pooled[ENSEMBLE] for outcome in outcomes])
+
     def slide_means(self) -> dict[str, np.ndarray]:
         """Per feature set, the (N, D) mean vectors of the subjects."""
         first = [fold for fold in self.folds if fold.repeat == 1]
@@ -90,9 +100,7 @@ class HeldOut:
         areas, measure = {}, self.task.measure
         for rule, name in names.items():
             whole = [[c for c in own if c.subject.has_all_tissue] for own in by_rule[rule].tested]
-            tested = [
-                own for own in whole if measure.is_defined(targets_of(c.subject for c in own))
-            ]
+            tested = [own for own in whole if self.task.can_measure(case.subject for case in own)]
             if not tested:
                 return None
             bootstrap = bootstrap_of(tested, seed)

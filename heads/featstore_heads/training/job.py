@@ -3,13 +3,14 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from featstore.errors import SettingsError
 from featstore.identity.copies import sketch_of
 from featstore.identity.keys import KeyFiles
 from featstore.identity.roster import Member, Roster, one_way
@@ -27,17 +28,23 @@ from featstore_heads.data.rows import GB, WORKING_BYTES, memory_budget
 from featstore_heads.data.sources import Stores, open_stores
 from featstore_heads.data.study import Study, assemble, label_source
 from featstore_heads.evaluation.results import Results
+from featstore_heads.evaluation.screen import ScreenResult
 from featstore_heads.evaluation.summary import Tested
+from featstore_heads.labels.covariates import Covariate, read_covariates
+from featstore_heads.labels.patterns import expand_targets
 from featstore_heads.outcomes import Outcome
 from featstore_heads.report import training_report
 from featstore_heads.report.cautions import training_cautions
-from featstore_heads.settings import Log, PathLike, Settings, silent
-from featstore_heads.tasks import Classification, Task
+from featstore_heads.settings import Log, PathLike, Settings, as_texts, silent
+from featstore_heads.tasks import Task, choose_task
 from featstore_heads.trainers.interface import Head, Predictor
+from featstore_heads.trainers.slide_ridge import choose_ridge
+from featstore_heads.training import clinical
 from featstore_heads.training.crossval import CrossValidation, can_detect
 from featstore_heads.training.draft import Draft
-from featstore_heads.training.fold_table import FOLDS, fold_rows, read_folds
+from featstore_heads.training.fold_table import FOLDS, fold_rows, plan_folds
 from featstore_heads.training.held_out import HeldOut, Predictions
+from featstore_heads.training.screen import Screen, any_target, check_screen_folder
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,16 @@ class TrainResult:
         """Means over the test folds: `auc["ensemble"]["slide"]`, `auc["10x"]["patch"]`."""
         return self.results.auc
 
+    @property
+    def c_index(self) -> dict[str, dict[str, float]]:
+        """For survival, in the shape of `auc`: `c_index["ensemble"]["patient"]`."""
+        return self.results.values("c_index")
+
+    @property
+    def pearson(self) -> dict[str, dict[str, float]]:
+        """For regression, in the shape of `auc`."""
+        return self.results.values("pearson")
+
     def to_json(self) -> dict[str, Any]:
         return self.results.to_json() | {"model": str(self.model), "report": str(self.report)}
 
@@ -74,14 +91,18 @@ def train(
     stores: Stores,
     *,
     labels: TableFiles,
-    target: str,
     out: PathLike,
+    target: str | Iterable[str] = (),
+    task: str | None = None,
+    time: str | None = None,
+    event: str | None = None,
+    covariate: str | Iterable[str] = (),
     sheet: str | None = None,
     slide_table: TableFiles | None = None,
     slide_column: str | None = None,
     patient_column: str | None = None,
     site_column: str | None = None,
-    positive: str | None = None,
+    positive: str | Iterable[str] | None = None,
     ignore_label: str | Iterable[str] = (),
     split_by: str = "patient",
     key: KeyFiles | None = None,
@@ -99,15 +120,81 @@ def train(
     seed: int = 0,
     memory: float | str | None = None,
     log: Log = silent,
-) -> TrainResult:
+) -> TrainResult | ScreenResult:
     """Cross-validate a head per feature set and their ensemble, and write the model to `out`.
 
-    The keywords are the options of `featstore train`. `head` also takes a scikit-learn classifier
-    or a `Head`, and `log`, such as `print`, gets the messages that the command prints.
+    Parameters
+    ----------
+    stores
+        One or several stores of one feature space: paths, URLs or open stores.
+    labels
+        One or several CSV, TSV or XLSX files with the target, by slide or by patient.
+    out
+        The folder for the model and its report, or for the tables of a screen.
+    target
+        The column to predict. Several, or a pattern such as `"*_mutation"`, make a screen.
+    task
+        `classification` (the default) or `regression`. `time` and `event` imply `survival`.
+    time, event
+        In place of `target`: the columns of follow-up times, and of whether the event happened.
+    covariate
+        Clinical columns. The image, these columns, and both together are then compared.
+    sheet
+        The sheet of a workbook in `labels`, if several have the columns.
+    slide_table
+        One or several tables that give each slide's patient.
+    slide_column, patient_column, site_column
+        The headings of those columns, where they are not the usual ones.
+    positive
+        The labels that make the positive class, against the rest. For survival, the values of
+        `event` that mean an event. Pairs such as 0/1 and no/yes need none.
+    ignore_label
+        Labels whose slides are left out.
+    split_by
+        `patient`, `slide` or `site`: what is never on both sides of a split.
+    key
+        Keys to pseudonyms, unless they lie beside a store.
+    independent
+        Take one patient id under two origins for two people.
+    region
+        An outlined class, `any` outline, or all `tissue`. A store with outlines needs one.
+    min_region_fraction
+        The least share of the finest patch that must be in the region, from 0 to 1.
+    head
+        A built-in head's name, a scikit-learn classifier, or a `Head`. By default, the task's own.
+    preset
+        `paper`, for the MLP's published recipe.
+    epochs
+        The most epochs for `mlp` and `attention`.
+    sets
+        The feature sets to use, such as `"10x,dino-20x"`. By default all.
+    scales
+        Only the sets at these magnifications, such as `"5,10"`.
+    folds
+        How many folds, at least three. Each is tested once.
+    repeats
+        How many times to cross-validate, each time with new folds.
+    folds_from
+        A model or a table whose folds to use, in place of `folds` and `repeats`.
+    seed
+        Decides the folds, the training and the resamples.
+    memory
+        The budget, in gigabytes or as text such as `"4GB"`. By default half of the machine's.
+    log
+        Gets the messages that the command prints, as `print` would.
+
+    Returns
+    -------
+    TrainResult
+        Or, for a screen, a `ScreenResult`.
     """
+    targets, covariates = as_texts(target), as_texts(covariate)
+    kind = choose_task(task, targets, time, event)
     settings = checked(
         Settings,
-        target=target,
+        target=kind.target,
+        event=event,
+        covariates=covariates,
         preset=preset,
         split_by=split_by,
         min_region_fraction=min_region_fraction,
@@ -118,9 +205,19 @@ def train(
         independent=independent,
     )
     columns = (slide_column, patient_column, site_column)
-    source = label_source(labels, target, slide_table, columns, positive, ignore_label, sheet)
-    budget, draft, opened = memory_budget(memory), Draft(Path(out), target), open_stores(stores)
-    kind: Task = Classification(target)
+    source = label_source(
+        labels, kind.target, slide_table, columns, positive, ignore_label, sheet, event, covariates
+    )
+    budget, screened = memory_budget(memory), expand_targets(targets, source)
+    if is_screen := len(screened) > 1 or any(screened.values()):
+        if covariates:
+            raise SettingsError("--covariate takes one target. Screen first, then train each.")
+        head = choose_ridge(head, preset, epochs, "a screen")
+        source = source.model_copy(update={"target": None, "others": tuple(screened)})
+        check_screen_folder(Path(out).expanduser())
+    else:
+        draft = Draft(Path(out), kind.target)
+    opened = open_stores(stores)
     study = assemble(
         opened,
         choose_sets(opened[0], sets, scales),
@@ -130,17 +227,20 @@ def train(
         key=key,
         independent=independent,
         sets_named=sets is not None,
-        match=kind.match,
+        read=any_target if is_screen else kind.read,
     )
-    kind = replace(kind, classes=study.cohort.classes)
     log(study.cohort.summary())
-    if folds_from is None:
-        plan = kind.make_folds(study.subjects, settings)
-    else:
-        path = Path(folds_from).expanduser()
-        plan = read_folds(path, study.subjects, kind, settings.split_by)
+    if is_screen:
+        screen = Screen(study, kind, settings, head, folds_from)
+        return screen.run(screened, Path(out).expanduser(), log)
+
+    kind = kind.of(study.cohort)
+    plan = plan_folds(kind, study.subjects, settings, folds_from)
     made = {"folds": max(fold.number for fold in plan), "repeats": plan[-1].repeat}
     settings = checked(Settings, **settings.model_dump() | made)
+    beside = read_covariates(study.table, covariates, [subject.id for subject in study.subjects])
+    if beside:
+        log(f"Covariates: {', '.join(column.summary() for column in beside)}")
     trainer = kind.head(head, preset, epochs)
     log(_describe(study, settings, trainer))
     if memory is not None and budget < WORKING_BYTES:
@@ -151,7 +251,8 @@ def train(
     with draft.open(_job(study, plan, settings, trainer.name) if named else None):
         detect = can_detect(study, plan)
         fits = CrossValidation(study, kind, plan, trainer, detect, seed, draft).run(budget, log)
-        return _finish(HeldOut(study, kind, plan, fits, detect), settings, trainer, draft)
+        held_out = HeldOut(study, kind, plan, fits, detect)
+        return _finish(held_out, settings, trainer, draft, beside)
 
 
 def _describe(study: Study, settings: Settings, head: Head) -> str:
@@ -176,12 +277,20 @@ def _job(study: Study, folds: Sequence[Fold], settings: Settings, head: str) -> 
     return digest([asked, subjects, plan])
 
 
-def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: Draft) -> TrainResult:
+def _finish(
+    held_out: HeldOut, settings: Settings, head: Head, draft: Draft, covariates: Sequence[Covariate]
+) -> TrainResult:
     study, task, folds, fits = held_out.study, held_out.task, held_out.folds, held_out.fits
     verdicts = {rule: held_out.predictions(rule) for rule in held_out.rules}
     main = verdicts[study.region]
     results = task.evaluate(main.tested, study.cohort, study.region, main.decision, settings.seed)
     results = results.model_copy(update={"detection": held_out.detection(verdicts, settings.seed)})
+    written = {}
+    if covariates:
+        joint = clinical.with_covariates(held_out, main.tested, covariates)
+        written["covariates.csv"] = clinical.clinical_rows(task, folds, joint)
+        compared = clinical.summarise(task, joint, covariates, settings.seed)
+        results = results.model_copy(update={"clinical": compared})
     unsaved = {key: fitted.unsaved for key, fitted in fits.items() if fitted.unsaved}
     cautions = training_cautions(study, task, settings, results, saved=not unsaved)
     results = results.model_copy(update={"cautions": cautions})
@@ -200,6 +309,7 @@ def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: Draft) -> 
         settings=settings,
         task=task.name,
         classes=list(task.classes),
+        members=dict(task.members),
         positive=task.positive,
         sets=study.sets,
         space=first.space.at(study.sets),
@@ -212,7 +322,7 @@ def _finish(held_out: HeldOut, settings: Settings, head: Head, draft: Draft) -> 
     )
 
     predictions = _prediction_rows(task, folds, main.tested)
-    written = {"predictions.csv": predictions, FOLDS: fold_rows(study.subjects, folds)}
+    written |= {"predictions.csv": predictions, FOLDS: fold_rows(study.subjects, folds)}
     if settings.repeats > 1:
         written["repeats.csv"] = [
             row | {"repeat": fold.repeat}

@@ -40,7 +40,7 @@ CLASSES = {
 
 @pytest.mark.parametrize("kind", MEASUREMENTS)
 def test_a_measurement_is_named_as_regression(match, kind):
-    with pytest.raises(TableError, match=r"takes regression.*not train yet.*add a column"):
+    with pytest.raises(TableError, match=r"takes regression: give --task regression.*add a column"):
         match("y", MEASUREMENTS[kind])
 
 
@@ -61,7 +61,9 @@ def test_numbers_that_are_classes_stay_classes(match, kind):
     ],
 )
 def test_an_event_beside_its_time_is_named_as_survival(match, event, time, values):
-    with pytest.raises(SettingsError, match=rf"'{time}'.*survival.*not train yet.*--positive"):
+    with pytest.raises(
+        SettingsError, match=rf"'{time}'.*survival.*--time '{time}' --event '{event}'.*--positive"
+    ):
         match(event, values, time)
     assert match(event, values, time, positive=values[1]).classes == tuple(values)
     assert len(match(event, values, time, classes=values).slides) == 2  # a trained model's

@@ -11,7 +11,7 @@ from featstore.pretrain.sources import Source, excluded_by, open_sources
 from featstore.store.records import Pretraining
 from featstore.text import some
 from featstore_cli.workflows.compare.plan import CohortPlan, Plan
-from featstore_heads.labels import match_labels, match_patients
+from featstore_heads.labels.rows import label_rows
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ def check_cohort(name: str, cohort: CohortPlan, log: Callable[[str], None]) -> C
         raise FeatstoreError(f"No slide of the cohort {name} opens. {some(errors.values(), 1)}")
     sources = {source.id: source for source in found}
     recorded = {source.id: source.patient for source in found if source.patient}
-    matched = match_labels(sources, cohort.label_source, patients=recorded)
+    rows = label_rows(sources, cohort.label_source, recorded)
+    matched = cohort.kind.read(rows)
     log(f"{name}: {matched.summary()}")
     unknown = [slide for slide, own in matched.slides.items() if not own.patient]
     if unknown and cohort.split_by == "patient":
@@ -40,8 +41,7 @@ def check_cohort(name: str, cohort: CohortPlan, log: Callable[[str], None]) -> C
             f"In the cohort {name}, no patient is known for {some(unknown)}. Give it a "
             'patient_column or a slide_table, or split_by = "slide" if no two share a patient.'
         )
-    patients = match_patients(sources, cohort.label_source, patients=recorded)
-    return CohortSlides(sources, list(matched.slides), patients)
+    return CohortSlides(sources, list(matched.slides), rows.patients)
 
 
 def require_unseen(

@@ -29,10 +29,9 @@ from featstore_cli.workflows.compare.checks import CohortSlides, check_cohort, r
 from featstore_cli.workflows.compare.plan import TITLES, CohortPlan, Method, Plan, read_plan
 from featstore_heads.comparison.files import check_comparison_folder, write_comparison
 from featstore_heads.comparison.models import cautions_of, held_out, merged_cautions
-from featstore_heads.comparison.table import AucTable, Comparison, MethodPredictions, tabulate
+from featstore_heads.comparison.table import CohortTable, Comparison, MethodPredictions, tabulate
 from featstore_heads.data.study import Study, assemble
 from featstore_heads.settings import Log, PathLike, silent
-from featstore_heads.trainers import choose_head
 from featstore_heads.training.draft import check_model_folder
 from featstore_heads.training.fold_table import read_folds
 
@@ -66,7 +65,8 @@ def compare(
     scales = choose_scales(plan.scales)
     _check_outputs(plan, root, scales)
     pick_device(plan.device)
-    choose_head(plan.heads.head, plan.heads.preset, plan.heads.epochs)
+    for cohort in plan.cohorts.values():
+        cohort.kind.head(plan.heads.head, plan.heads.preset, plan.heads.epochs)
     uses_imagenet = {"imagenet", "finetune"} & set(plan.methods)
     imagenet = load_resnets(plan.imagenet, scales) if uses_imagenet else {}
     starts = list(imagenet.values())
@@ -99,7 +99,7 @@ def _check_outputs(plan: Plan, root: Path, scales: list[str]) -> None:
             if method == "finetune":
                 check_folder(root / name / method, "--out")
             else:
-                check_model_folder(root / name / method, cohort.target)
+                check_model_folder(root / name / method, cohort.kind.target)
 
 
 def _pretraining(plan: Plan) -> dict[str, Any]:
@@ -142,15 +142,16 @@ class _Run:
             for name, cohort in plan.cohorts.items():
                 self.log(f"{TITLES[method]}: embedding and training on {name}.")
                 entries[name][method] = self._frozen(name, cohort, method, encoder)
-        tables: dict[str, AucTable] = {}
+        tables: dict[str, CohortTable] = {}
         for name, own in entries.items():
             if "finetune" in plan.methods:
                 own["finetune"] = self._finetune(name, frozen[0], own[frozen[0]])
             cautions = [(TITLES[m], cautions_of(self.root / name / m)) for m in frozen]
             ordered: dict[str, MethodPredictions] = {method: own[method] for method in plan.methods}
             tables[name] = tabulate(name, ordered, plan.seed, merged_cautions(cautions))
-        head = choose_head(plan.heads.head, plan.heads.preset, plan.heads.epochs)
-        heads = f"the {head.name} head{' with the paper preset' if plan.heads.preset else ''}"
+        asked = plan.heads.head, plan.heads.preset, plan.heads.epochs
+        names = " or ".join(dict.fromkeys(c.kind.head(*asked).name for c in plan.cohorts.values()))
+        heads = f"the {names} head{' with the paper preset' if plan.heads.preset else ''}"
         budget = [f"{TITLES[method]}: {self.budget[method]}." for method in plan.methods]
         budget.append(
             f"Frozen encoders get {heads}. Stain: {self.stain.method}. Seed: {plan.seed}."
@@ -190,11 +191,19 @@ class _Run:
         study = self._study(name, method)
         options: dict[str, Any] = self.plan.heads.model_dump() | {"seed": self.plan.seed}
         subjects = [
-            [s.id, s.label, s.person, s.site, checksum(s.rows.of(self.scales[0]).tobytes())]
+            [
+                s.id,
+                s.label,
+                *s.value,
+                s.person,
+                s.site,
+                checksum(s.rows.of(self.scales[0]).tobytes()),
+            ]
             + [s.slide.record.arrays[scale].checksum for scale in self.scales]
             for s in study.subjects
         ]
         asked = cohort.model_dump(include={"target", "split_by", "region", "min_region_fraction"})
+        asked |= cohort.model_dump(include={"task", "time", "event"}, exclude_none=True)
         job = digest([options, asked, list(study.cohort.classes), subjects])
         # The folds depend only on the seed and the patients, so every method gets the same ones.
         checkpoints, manifest = Checkpoints(self.root / name), Folder(model).read(MANIFEST)
@@ -206,7 +215,7 @@ class _Run:
     def _study(self, name: str, method: str) -> Study:
         cohort, store = self.plan.cohorts[name], open_store(self.root / name / f"{method}.zarr")
         rule = cohort.region, cohort.min_region_fraction
-        study = assemble([store], self.scales, cohort.label_source, *rule)
+        study = assemble([store], self.scales, cohort.label_source, *rule, read=cohort.kind.read)
         if gone := [s.id for s in study.subjects if s.id not in self.checked[name].sources]:
             raise FeatstoreError(
                 f"{store.name} has slides that the cohort no longer has, or that no longer open, "

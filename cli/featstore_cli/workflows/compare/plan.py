@@ -14,7 +14,8 @@ from featstore.pretrain.finetune import FinetuneSettings
 from featstore.pretrain.hyperparameters import Hyperparameters, Options
 from featstore_heads.data.study import label_source
 from featstore_heads.labels import LabelSource
-from featstore_heads.settings import SplitBy, as_list
+from featstore_heads.settings import SplitBy, as_list, as_texts
+from featstore_heads.tasks import Classification, Task, choose_task
 
 Method = Literal["imagenet", "finetune", "start", "mocov1", "mocov2", "neighbor"]
 
@@ -72,13 +73,16 @@ class CohortPlan(Slides):
     overlap: float = 0.0
     regions_only: bool = False
     labels: Files = Field(min_length=1)
-    target: str
+    target: str | None = None
+    task: str | None = None
+    time: str | None = None
+    event: str | None = None
     sheet: Value | None = None
     slide_table: Files = Field(default_factory=list)
     slide_column: str | None = None
     patient_column: str | None = None
     site_column: str | None = None
-    positive: Value | None = None
+    positive: Annotated[list[Value], BeforeValidator(as_list)] = Field(default_factory=list)
     ignore_label: Annotated[list[Value], BeforeValidator(as_list)] = Field(default_factory=list)
     split_by: SplitBy = "patient"
     region: str | None = None
@@ -91,16 +95,21 @@ class CohortPlan(Slides):
         return self.model_dump(exclude=_EXTRACTED)
 
     @property
+    def kind(self) -> Task:
+        return choose_task(self.task, as_texts(self.target), self.time, self.event)
+
+    @property
     def label_source(self) -> LabelSource:
         columns = self.slide_column, self.patient_column, self.site_column
         return label_source(
             self.labels,
-            self.target,
+            self.kind.target,
             self.slide_table,
             columns,
             self.positive,
             self.ignore_label,
             self.sheet,
+            self.event,
         )
 
 
@@ -110,7 +119,7 @@ _EXTRACTED = {*Slides.model_fields, "annotations", "annotation_origin", "overlap
 class Heads(Options):
     """The options of `featstore train` that all cohorts share."""
 
-    head: Literal["blend", "mlp", "linear", "attention"] | None = None
+    head: Literal["blend", "mlp", "linear", "attention", "ridge"] | None = None
     preset: Literal["paper"] | None = None
     epochs: int | None = Field(default=None, ge=1)
     folds: int = Field(default=5, ge=3)
@@ -169,7 +178,13 @@ def _problem(plan: Plan) -> str | None:
         return f"[pretrain] cannot set its own {min(shared)}. Set methods and seed at the top"
     if len({name.casefold() for name in plan.cohorts}) < len(plan.cohorts):
         return "two cohorts differ only in letter case. Rename one"
-    for name in plan.cohorts:
+    for name, cohort in plan.cohorts.items():
+        if not (cohort.target or cohort.time):
+            return f"the cohort {name} needs a target, or for survival a time and an event"
+        if "finetune" in plan.methods and not isinstance(cohort.kind, Classification):
+            return (
+                f"the cohort {name} has no classes for finetune to learn. Leave it out of methods"
+            )
         if not re.fullmatch(r"\w[\w -]*", name) or name.casefold() == _RESERVED:
             return (
                 f"the cohort name {name!r} cannot name its folder. Use letters, digits, spaces and "
