@@ -13,6 +13,12 @@ from featstore.text import normalise, some
 
 MAX_CLASSES = 100
 
+# Labels that say the answer is not known. They are classes, but never part of "the rest".
+_UNSURE = re.compile(
+    r"equivocal|indetermin|undetermin|inconclusive|uncertain|unclear|ambiguous|borderline|pending"
+    r"|discrepan|fail|insufficient|inadequate|invalid|untested|unclassif|^n/?d$|^tbd$|\?"
+    r"|^not[ _](done|tested|performed|assess|determined|known|evaluable)"
+)
 _PAIRS = (("0", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"))
 # pandas writes 1.0 in a column that has gaps, and NumPy writes 1.000e+00.
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+|(?:[.,]0+)?[eE]\+?0+)")
@@ -77,8 +83,15 @@ def positive_keys(
     return keys
 
 
-def against_the_rest(names: dict[str, str], keys: set[str]) -> tuple[list[str], dict[str, int]]:
+def against_the_rest(
+    names: dict[str, str], keys: set[str], column: str
+) -> tuple[list[str], dict[str, int]]:
     """The names of two classes, and each label's place among them."""
+    if unsure := [name for key, name in names.items() if key not in keys and _UNSURE.search(key)]:
+        raise SettingsError(
+            f"In {column}, --positive would count {some(map(repr, unsure))} among the negatives. "
+            "Leave those slides out with --ignore-label, or relabel them if they are negative."
+        )
     members = {name: int(key in keys) for key, name in names.items()}
     rest, chosen = ([name for name, side in members.items() if side == own] for own in (0, 1))
     positive = " or ".join(chosen)

@@ -63,7 +63,9 @@ def read_classes(
             header = [name for table in rows.tables.all for name in table.header]
             refuse_event(list(names.values()), heading, header, column)
         if positive and len(names) > 2:
-            classes, members = against_the_rest(names, positive_keys(names, positive, column))
+            classes, members = against_the_rest(
+                names, positive_keys(names, positive, column), column
+            )
         else:
             classes = list(order_classes(names, positive, column).values())
     places = model_classes(names, classes, members or {}, positive, column)
