@@ -40,20 +40,20 @@ def test_every_option_that_takes_one_value_refuses_a_second(run):
 
 def test_an_option_that_is_meant_to_repeat_keeps_every_value(run):
     _, reached = run(*TRAIN, "--target", "--target", "--ignore-label", "a", "--ignore-label", "b")
-    assert (reached["target"], reached["ignore_label"]) == ("--target", ("a", "b"))
+    assert (reached["target"], reached["ignore_label"]) == (("--target",), ("a", "b"))
 
 
 def test_a_typed_value_replaces_that_of_the_file_and_lists_stay_lists(run):
     toml = 'target = "a"\nscales = [5, 10]\nignore_label = ["x,y", "z"]\npositive = ["p"]'
     _, reached = run(*TRAIN, "--target", "b", toml=toml)
     found = [reached[name] for name in ("target", "scales", "ignore_label", "positive")]
-    assert found == ["b", "5,10", ("x,y", "z"), "p"]
+    assert found == [("b",), "5,10", ("x,y", "z"), ("p",)]
 
 
 @pytest.mark.parametrize(
     ("toml", "message"),
     [
-        ('target = ["a", "b"]', "target is a list of 2 values"),
+        ('time = ["a", "b"]', "time is a list of 2 values"),
         ('folds_from = ["a.csv", "b.csv"]', "folds_from is a list of 2 values"),
         ("region = []", "region is a list of 0 values"),
         ('target.name = "a"', "target holds a table"),
