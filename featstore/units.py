@@ -12,6 +12,8 @@ Microns = NewType("Microns", int)
 """A length on the glass. Grids lie on whole microns."""
 PatchPixels = NewType("PatchPixels", int)
 """A length in a patch, at the patch's own scale."""
+CanvasPixels = NewType("CanvasPixels", int)
+"""A length on the canvas that patches are cut from."""
 MicronsPerPixel = NewType("MicronsPerPixel", float)
 
 PATCH_PX = PatchPixels(224)
@@ -46,6 +48,11 @@ def ordered_scales(scales: ScaleChoice) -> list[str]:
         scales = scales.replace(",", " ").split()
     names = {scale_name(s) for s in (scales if isinstance(scales, Iterable) else [scales])}
     return sorted(names, key=scale_mpp, reverse=True)
+
+
+def split_at(mpp: MicronsPerPixel) -> int:
+    """Canvas pixels per micron, and locations along the side of a 10× location: 2 at 20×."""
+    return max(1, round(1 / mpp))
 
 
 def in_microns(length: PatchPixels, mpp: MicronsPerPixel) -> Microns:

@@ -68,7 +68,9 @@ def test_patches_are_cut_on_the_gpu(fake, monkeypatch, tmp_path, resamples):
     with open_slide(synthetic.write_svs(tmp_path / "a.svs", synthetic.tissue(500, 1300), 0.8)) as s:
         seen = survey(s, 224, stain)
         with fake:
-            cutter = patches.PatchCutter(["2.5x", "5x", "10x"], stain, GPU, InThisThread())
+            cutter = patches.PatchCutter(
+                patches.views_at(["2.5x", "5x", "10x"], stain), GPU, InThisThread()
+            )
             pixels = patches.joined(cutter.cut(seen, seen.centers))
     found = {(part.shape, part.dtype, part.device) for part in pixels.values()}
     assert found == {((len(seen.centers), 3, 224, 224), torch.float32, GPU.torch)}

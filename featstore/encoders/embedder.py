@@ -115,8 +115,8 @@ class Embedder:
         try:
             return lowest_cosine(np.concatenate(list(self._map(name, how, patches))), expected)
         except RuntimeError as error:
-            if how.fused and not is_out_of_memory(error):
-                return 0  # cuDNN has no such kernel for this GPU
+            if how != INT8 and not is_out_of_memory(error):
+                return 0  # the device has no such kernel
             raise
 
     def _loses(self, name: str, patches: Tensor) -> bool:

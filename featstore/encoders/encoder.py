@@ -41,6 +41,9 @@ class Encoder(ABC):
     """Never a path, since stores keep it."""
     digest: str
     """Of the weights."""
+    licence: str | None = None
+    normalised: bool = False
+    """Whether its patches get stain normalisation unless the user says otherwise."""
     pretraining: Pretraining | None = None
     int8_ranges: dict[str, float] | None = None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from featstore.encoders.catalogue import is_public, licence_of
 from featstore.exchange.selection import Facts
 from featstore.store import FeatureSpace, SlideRecord, Store
 from featstore.store.layout import LABELS, encoder_file
@@ -84,7 +85,7 @@ def weights_notes(space: FeatureSpace, files: Collection[str]) -> list[str]:
     needed = {
         recipe.describe_encoder()
         for name, recipe in space.sets.items()
-        if recipe.weights and "/" not in recipe.encoder and encoder_file(name) not in files
+        if recipe.weights and not is_public(recipe) and encoder_file(name) not in files
     }
     advice = "To add slides, the receiver also needs {}. --encoder packs the weights too."
     return [advice.format(some(sorted(needed)))] if needed else []
@@ -94,4 +95,10 @@ def _recipe(space: FeatureSpace, files: Collection[str]) -> list[str]:
     names = some(sorted({recipe.encoder for recipe in space.sets.values()}))
     shipped = [name for name in space.names if encoder_file(name) in files]
     weights = [f"The encoder's weights at {', '.join(shipped)}"] if shipped else []
-    return [f"The recipe, with the encoder's name: {names}", *weights]
+    licences = {
+        f"The licence of {recipe.encoder}, which may also bind its features: "
+        + (licence_of(recipe) or "not known here, so see the model's own page")
+        for recipe in space.sets.values()
+        if recipe.architecture or is_public(recipe)
+    }
+    return [f"The recipe, with the encoder's name: {names}", *sorted(licences), *weights]

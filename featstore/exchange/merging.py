@@ -328,7 +328,9 @@ def _notes(sources: Sequence[Store], records: Sequence[SlideRecord]) -> list[str
             f"Some patient ids are used under several origins: {some(shared)}. They keep their own "
             "labels, and share a fold. Stores of one lab should be merged under one --origin."
         )
-    strides = sorted({record.sampling.stride_um for record in records if record.sampling})
+    strides = sorted(
+        {record.sampling.with_split(1).stride_um for record in records if record.sampling}
+    )
     if len(strides) > 1:
         notes.append(f"The slides' locations are not equally dense: {some(strides)} µm apart.")
     if len({record.sampling.tissue_rule for record in records if record.sampling}) > 1:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
+from featstore.encoders.catalogue import is_public
 from featstore.errors import FeatstoreError, SettingsError, StoreError
 from featstore.exchange import disclosure
 from featstore.exchange.pseudonyms import continued_key, refuse_ids_in_labels
@@ -253,11 +254,12 @@ def _encoders(
     """Weights files without their lists of slides and patients. Packed ones are passed on."""
     if encoder is None:
         return {n: owner.read(n) for n in map(encoder_file, sets) if n in owner.attachments}
-    from featstore.extract.like import encoders_like  # torch is slow to load
+    from featstore.extract.finding import encoders_like  # torch is slow to load
 
-    return {
-        encoder_file(name): e.to_bytes() for name, e in encoders_like(owner, sets, encoder).items()
-    }
+    # A foundation model's licence may forbid passing it on, so it goes only if it is asked for.
+    public = [n for n, r in owner.space.sets.items() if r.architecture and is_public(r)]
+    found = encoders_like(owner, sets, encoder, optional=public)
+    return {encoder_file(name): own.to_bytes() for name, own in found.items()}
 
 
 def _encoders_nearby(model: ModelFiles) -> dict[str, bytes]:

@@ -24,6 +24,7 @@ from featstore.extract.probe import pattern
 from featstore.pixels.grid import spread_order
 from featstore.pixels.inputs import SlidePaths, gather
 from featstore.pixels.patches import PatchCutter, joined
+from featstore.pixels.settings import SCALES
 from featstore.pixels.survey import survey
 from featstore.slides.discovery import SlideSource
 from featstore.slides.slide import open_slide
@@ -74,12 +75,14 @@ def benchmark(
     log
         Is called with each message.
     """
-    target, pipeline = pick_device(device), choose_pipeline(encoder=encoder)
+    target, pipeline = pick_device(device), choose_pipeline(SCALES, encoder)
     with tempfile.TemporaryDirectory() as work:
         given = slides or _synthetic_slides(Path(work), target.is_gpu)
         log(f"Extracting {'your' if slides else 'synthetic'} slides on {target.torch}.")
         store = Path(work, "store.zarr")
-        summary = extract(given, store, encoder=encoder, device=str(target.torch), mpp=mpp)
+        summary = extract(
+            given, store, scales=SCALES, encoder=encoder, device=str(target.torch), mpp=mpp
+        )
         if not summary.extracted or summary.errors:
             raise FeatstoreError("\n".join(summary.errors.values()) or "The slides have no tissue.")
         sources = [s for s in gather(given).sources if s.id in summary.extracted]
@@ -109,7 +112,7 @@ def feeding_rate(
     """Patches a second from the files to the device: all that comes before the encoder."""
     started, patches = time.perf_counter(), 0
     with thread_pool(device.readers, "read") as readers:
-        cutter = PatchCutter(pipeline.scales, pipeline.stain, device, readers)
+        cutter = PatchCutter(pipeline.views, device, readers)
         for source in sources:
             with open_slide(source.path, fallback_mpp=mpp) as slide:
                 found = survey(slide, CELL_UM, pipeline.stain)
@@ -131,7 +134,7 @@ def _compare(
         thread_pool(cpu.readers, "read") as readers,
         Embedder(pipeline.encoders, cpu, "float32") as embedder,
     ):
-        cutter = PatchCutter(pipeline.scales, pipeline.stain, cpu, readers)
+        cutter = PatchCutter(pipeline.views, cpu, readers)
         steps = list(cutter.cut(survey(slide, CELL_UM, pipeline.stain), centers[chosen]))
         rows = chosen[np.concatenate([step.rows for step in steps])]
         pixels = joined(steps)

@@ -12,12 +12,12 @@ import torch
 from featstore.encoders.device import is_out_of_memory
 from featstore.encoders.embedder import Embedder
 from featstore.errors import FeatstoreError, SlideError
-from featstore.extract.pipeline import by_set
 from featstore.pixels.grid import spread_order
-from featstore.pixels.patches import PatchCutter, joined
+from featstore.pixels.nesting import children
+from featstore.pixels.patches import PatchCutter, View, joined
 from featstore.pixels.survey import Survey
 from featstore.store import FeatureSpace
-from featstore.store.set_names import scale_of
+from featstore.units import split_at
 
 
 class Stopped(Exception):
@@ -36,9 +36,11 @@ def _device_error(error: RuntimeError) -> DeviceError:
 
 
 class Rows:
-    """A slide's embeddings, which fill in as batches finish."""
+    """A slide's embeddings on one grid, which fill in as batches finish."""
 
-    def __init__(self, locations: int, widths: dict[str, int]) -> None:
+    def __init__(self, centers: np.ndarray, split: int, widths: dict[str, int]) -> None:
+        self.centers, self.split = centers, split
+        locations = len(centers)
         self.kept = np.zeros(locations, bool)
         self.arithmetic: dict[str, str] = {}
         self.features = {
@@ -60,19 +62,30 @@ class Rows:
 
 class Feeder:
     def __init__(
-        self, space: FeatureSpace, cutter: PatchCutter, embedder: Embedder, stop: threading.Event
+        self,
+        space: FeatureSpace,
+        cutters: dict[int, PatchCutter],
+        embedder: Embedder,
+        stop: threading.Event,
     ) -> None:
         self._stop = stop
         self._checking = threading.Lock()
         self._space = space
-        self._cutter = cutter
+        self._cutters = cutters
         self._embedder = embedder
         # Enough waiting batches that no stream runs dry while the next patches are cut.
         device = embedder.device
         self._room = threading.Semaphore(2 * device.streams + (0 if device.is_gpu else 8))
 
-    def encode(self, survey: Survey, sets: list[str], advance: Callable[[int], None]) -> Rows:
-        """Returns once the last batch is queued. `advance` hears of each finished batch's size."""
+    def embeddings(self, survey: Survey, sets: list[str]) -> int:
+        """How many `encode` will compute."""
+        return len(survey.centers) * sum(split_at(self._space.sets[n].mpp) ** 2 for n in sets)
+
+    def encode(self, survey: Survey, sets: list[str], advance: Callable[[int], None]) -> list[Rows]:
+        """One for each grid, coarsest first. It returns once the last batch is queued.
+
+        `advance` hears of each finished batch's size.
+        """
         while True:
             size = self._embedder.batch
             try:
@@ -83,39 +96,57 @@ class Feeder:
                 if not (is_out_of_memory(error) and self._embedder.shrink(size)):
                     raise _device_error(error) from error
 
-    def _encode(self, survey: Survey, sets: list[str], advance: Callable[[int], None]) -> Rows:
-        result = Rows(len(survey.centers), {name: self._space.sets[name].dim for name in sets})
-        result.arithmetic = {name: self._embedder.arithmetic(name) for name in sets}
-        rows = np.empty(0, np.int64)
-        waiting: dict[str, list[torch.Tensor]] = {scale_of(name): [] for name in sets}
+    def _encode(
+        self, survey: Survey, sets: list[str], advance: Callable[[int], None]
+    ) -> list[Rows]:
+        grids, parents = [], survey.centers
+        for split, cutter in self._cutters.items():
+            if widths := {
+                name: self._space.sets[name].dim for name in sets if name in cutter.views
+            }:
+                grids.append(Rows(children(parents, survey.stride_um, split), split, widths))
+                self._fill(grids[-1], survey, advance)
+                if split == 1:
+                    parents = parents[grids[-1].kept]
+        return grids
+
+    def _fill(self, result: Rows, survey: Survey, advance: Callable[[int], None]) -> None:
+        result.arithmetic = {name: self._embedder.arithmetic(name) for name in result.features}
+        cutter, rows = self._cutters[result.split], np.empty(0, np.int64)
+        sharing: dict[View, list[str]] = {}
+        for name in result.features:
+            sharing.setdefault(cutter.views[name], []).append(name)
+        waiting: dict[View, list[torch.Tensor]] = {view: [] for view in sharing}
 
         def flush(count: int, size: int) -> np.ndarray:
-            for scale, parts in waiting.items():
+            for view, parts in waiting.items():
                 pixels = parts[0] if len(parts) == 1 else torch.cat(parts)
-                waiting[scale] = [pixels[count:]] if count < len(pixels) else []
+                waiting[view] = [pixels[count:]] if count < len(pixels) else []
                 for start in range(0, count, size):
                     batch = slice(start, min(start + size, count))
-                    for name in (name for name in sets if scale_of(name) == scale):
+                    for name in sharing[view]:
                         self._queue(result, name, rows[batch], pixels[batch], advance)
             return rows[count:]
 
-        with closing(self._cutter.cut(survey, survey.centers)) as steps:
+        with closing(cutter.cut(survey, result.centers)) as steps:
             for step in steps:
                 result.kept[step.rows] = True
                 rows = np.concatenate([rows, step.rows])
-                for scale, parts in waiting.items():
-                    parts.append(step.pixels[scale])
+                for view, parts in waiting.items():
+                    parts.append(step.pixels[sharing[view][0]])
                 if len(rows) >= (size := self._embedder.batch):
                     rows = flush(len(rows) - len(rows) % size, size)
         if len(rows):
             flush(len(rows), self._embedder.batch)
-        return result
 
     def _check_arithmetic(self, survey: Survey) -> None:
         if wanted := self._embedder.unchecked():
             sample = survey.centers[spread_order(survey.centers)[:wanted]]
-            if patches := joined(self._cutter.cut(survey, sample, rough=True)):
-                self._embedder.check(by_set(patches, self._space.sets))
+            patches: dict[str, torch.Tensor] = {}
+            for cutter in self._cutters.values():
+                patches |= joined(cutter.cut(survey, sample, rough=True))
+            if patches:
+                self._embedder.check(patches)
 
     def _queue(
         self,

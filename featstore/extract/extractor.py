@@ -20,7 +20,7 @@ from featstore.extract.probe import compute_probe
 from featstore.extract.progress import SlideOutcome, Tally
 from featstore.extract.rules import Rules
 from featstore.extract.task import SlideTask
-from featstore.pixels.patches import PatchCutter
+from featstore.pixels.patches import cutters_for
 from featstore.pixels.stopwatch import Stopwatch
 from featstore.pixels.survey import Survey
 from featstore.slides.discovery import SlideSource
@@ -47,8 +47,8 @@ class Extractor:
         self.embedder = Embedder(pipeline.encoders, device, pipeline.precision, timed)
         self._readers = thread_pool(device.readers, "read")
         self._ahead = max(1, device.readers // 4)
-        cutter = PatchCutter(pipeline.scales, pipeline.stain, device, self._readers, self.clock)
-        self._feeder = Feeder(pipeline.space, cutter, self.embedder, self._stop)
+        cutters = cutters_for(pipeline.views, device, self._readers, self.clock)
+        self._feeder = Feeder(pipeline.space, cutters, self.embedder, self._stop)
         self._held = ExitStack()
 
     def __enter__(self) -> Self:
@@ -61,9 +61,7 @@ class Extractor:
         self._held.close()
 
     def probe(self) -> dict[str, np.ndarray]:
-        probe = compute_probe(
-            self._pipeline.sets, self._pipeline.stain, self.embedder, self._readers
-        )
+        probe = compute_probe(self._pipeline, self.embedder, self._readers)
         self.clock.take()
         return probe
 
@@ -92,7 +90,7 @@ class Extractor:
             else:
                 tally.finish(outcome)
 
-        def write(task: SlideTask, found: Survey, rows: Rows) -> None:
+        def write(task: SlideTask, found: Survey, rows: list[Rows]) -> None:
             end(task, task.commit(found, rows))
 
         def close_all() -> None:
@@ -120,7 +118,7 @@ class Extractor:
                 if not isinstance(found, Survey):
                     end(task, found)
                     continue
-                tally.expect(task.source.id, len(found.centers) * len(task.sets))
+                tally.expect(task.source.id, self._feeder.embeddings(found, task.sets))
                 try:
                     rows = self._feeder.encode(
                         found, task.sets, partial(tally.advance, task.source.id)

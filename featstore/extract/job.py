@@ -9,10 +9,12 @@ from functools import partial, reduce
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from featstore.encoders.device import pick_device
+from featstore.encoders.settings import EncoderSettings
 from featstore.errors import DamagedStoreError, SettingsError, StoreError
 from featstore.extract.distributed.sizing import local_workers
 from featstore.extract.extractor import Extractor
-from featstore.extract.like import Owner, pipelines_like, stride_like
+from featstore.extract.finding import Owner
+from featstore.extract.like import pipelines_like, stride_like
 from featstore.extract.pipeline import EncoderChoices, Pipeline, choose_pipeline
 from featstore.extract.probe import PROBE_ADVICE
 from featstore.extract.progress import Progress, SlideOutcome, Summary, Tally
@@ -32,6 +34,7 @@ from featstore.store.models import open_store_or_model
 from featstore.store.set_names import SetChoice
 from featstore.text import Names
 from featstore.units import CELL_UM, ScaleChoice
+from featstore.validated import checked
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -53,6 +56,14 @@ def extract(
     encoder: EncoderChoices | None = None,
     name: Names = (),
     add: bool = False,
+    pooling: str | None = None,
+    patch_px: int | None = None,
+    resize_px: int | None = None,
+    interpolation: str | None = None,
+    crop_px: int | None = None,
+    input_mean: str | Sequence[float] | None = None,
+    input_std: str | Sequence[float] | None = None,
+    trust_remote_code: bool = False,
     stain: str | None = None,
     stain_target: PathLike | None = None,
     overlap: float | None = None,
@@ -88,16 +99,28 @@ def extract(
     sets
         With `like`, only these of its feature sets.
     scales
-        Magnifications, such as `"5,10"`. By default 2.5, 5 and 10.
+        Magnifications, such as `"5,10"`, among 2.5, 5, 10, 20 and 40. By default a catalogue
+        encoder's own, and for any other 2.5, 5 and 10.
     encoder
-        A hub name, a weights file, a folder with a file per scale, or a mapping from scales to
-        those. A list of them gives feature sets for each, from one read of the slides.
+        A catalogue name, a hub name, a model's folder or a `torch.nn.Module`. For ResNet-50 also a
+        weights file, a folder with a file per scale, or a mapping from scales to those. A list
+        gives feature sets for each, from one read of the slides.
     name
         For each encoder, the prefix of its sets' names.
     add
         Give an existing store these feature sets, on the slides' existing locations.
+    pooling
+        `cls`, `mean`, `cls+mean` or `model`. It and the next six replace the encoders' own.
+    patch_px, resize_px, interpolation, crop_px
+        The side at which patches are cut; a side to resize them to, by `bilinear` or `bicubic`
+        interpolation; and the side of the middle part that is then kept.
+    input_mean, input_std
+        The input scaling, for RGB from 0 to 1.
+    trust_remote_code
+        Let a repository given as `encoder` run its own Python code.
     stain, stain_target
-        `vahadane` (the default), `staintools` or `none`; and a picture of H&E to normalise to.
+        `vahadane`, `staintools` or `none`; and a picture of H&E to normalise to. By default
+        ResNet-50 gets `vahadane`, and other encoders `none`.
     overlap
         The fraction by which neighbouring 10× patches overlap, from 0 to 0.9.
     annotations, regions_only
@@ -130,6 +153,19 @@ def extract(
     if not settle >= 0:
         raise SettingsError(f"--settle is a number of seconds, not {settle:g}.")
     asked = None if overlap is None else stride_um(settings.check_overlap(overlap))
+    overrides = checked(
+        EncoderSettings,
+        pooling=pooling,
+        patch_px=patch_px,
+        resize_px=resize_px,
+        interpolation=interpolation,
+        crop_px=crop_px,
+        input_mean=input_mean,
+        input_std=input_std,
+    )
+    if like is not None and (changed := overrides.model_dump(exclude_none=True)):
+        option = min(changed).replace("_", "-")
+        raise SettingsError(f"--like sets the whole recipe. Leave out --{option}.")
     owner, opened = None if like is None else open_store_or_model(like), find_store(store)
     look = partial(
         gather,
@@ -145,9 +181,18 @@ def extract(
         raise SettingsError("--sets chooses among the sets of --like. Name new ones with --name.")
     if owner is None:
         choices = scales, encoder, stain, stain_target, precision
-        pipelines = [choose_pipeline(*choices, names=name, existing=existing, add=add)]
+        pipelines = [
+            choose_pipeline(
+                *choices,
+                names=name,
+                existing=existing,
+                add=add,
+                overrides=overrides,
+                trust_remote_code=trust_remote_code,
+            )
+        ]
     else:
-        pipelines = pipelines_like(owner, sets, scales, encoder, precision)
+        pipelines = pipelines_like(owner, sets, scales, encoder, precision, trust_remote_code)
         if (
             name
             or stain_target is not None

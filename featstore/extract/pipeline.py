@@ -1,17 +1,26 @@
-"""What one run computes: an encoder for each feature set, behind one stain normalisation."""
+"""What one run computes: an encoder and a stain normalisation for each feature set."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+
+from torch import nn
 
 from featstore.encoders.encoder import Encoder
-from featstore.encoders.loading import EncoderChoice, load_encoders, short_name
+from featstore.encoders.loading import (
+    NO_OVERRIDES,
+    EncoderChoice,
+    load_encoders,
+    own_scale,
+    short_name,
+)
 from featstore.encoders.resnet50.weights import DEFAULT_ENCODER
+from featstore.encoders.settings import EncoderSettings
 from featstore.errors import FeatureSpaceError, SettingsError
 from featstore.pixels import settings
 from featstore.pixels.canvas import PIXEL_RULE
-from featstore.pixels.settings import PathLike, StainChoice
+from featstore.pixels.patches import View
+from featstore.pixels.settings import NO_STAIN, PathLike, StainChoice
 from featstore.store import FeatureSpace
 from featstore.store.records import Pretraining
 from featstore.store.set_names import prefix_of, scale_of, set_name
@@ -20,16 +29,16 @@ from featstore.text import Names, listed
 from featstore.units import ScaleChoice, ordered_scales, scale_mpp
 
 EncoderChoices = EncoderChoice | Sequence[EncoderChoice]
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """`encoders` is by feature set. Sets of one scale share its patches."""
+    """`encoders` is by feature set. All sets get the `stain`, except the `unstained` ones."""
 
     encoders: dict[str, Encoder]
     stain: StainChoice
     precision: str = "auto"
+    unstained: frozenset[str] = frozenset()
 
     @property
     def sets(self) -> list[str]:
@@ -45,28 +54,40 @@ class Pipeline:
 
     @property
     def space(self) -> FeatureSpace:
-        return FeatureSpace(sets={name: self.recipe(name, e) for name, e in self.encoders.items()})
-
-    def recipe(self, name: str, encoder: Encoder) -> Recipe:
-        pixels = {
-            "pixel_rule": PIXEL_RULE,
-            "stain": self.stain.method,
-            "stain_target": self.stain.target,
-            "numbers": "int8" if self.precision == "int8" else "float",
+        recipes = {
+            name: _recipe(encoder, scale_of(name), self.stain_of(name), self.precision)
+            for name, encoder in self.encoders.items()
         }
-        return encoder.recipe(scale_mpp(scale_of(name))).model_copy(update=pixels)
+        return FeatureSpace(sets=recipes)
+
+    @property
+    def views(self) -> dict[str, View]:
+        """By feature set. Sets with equal views share their patches."""
+        recipes = self.space.sets.items()
+        return {name: View(r.mpp, r.patch_px, self.stain_of(name)) for name, r in recipes}
+
+    def stain_of(self, name: str) -> StainChoice:
+        return NO_STAIN if name in self.unstained else self.stain
 
     def with_ranges(self, ranges: Mapping[str, dict[str, float] | None]) -> "Pipeline":
         encoders = {name: replace(e, int8_ranges=ranges[name]) for name, e in self.encoders.items()}
         return replace(self, encoders=encoders)
 
 
-def by_set(by_scale: Mapping[str, Value], sets: Iterable[str]) -> dict[str, Value]:
-    return {name: by_scale[scale_of(name)] for name in sets}
+def _recipe(encoder: Encoder, scale: str, stain: StainChoice, precision: str) -> Recipe:
+    pixels = {
+        "pixel_rule": PIXEL_RULE,
+        "stain": stain.method,
+        "stain_target": stain.target,
+        "numbers": "int8" if precision == "int8" else "float",
+    }
+    return encoder.recipe(scale_mpp(scale)).model_copy(update=pixels)
 
 
 def encoder_choices(encoder: EncoderChoices | None) -> list[EncoderChoice]:
-    return [encoder] if isinstance(encoder, str | os.PathLike | Mapping) else [*(encoder or ())]
+    if isinstance(encoder, str | os.PathLike | Mapping | nn.Module):
+        return [encoder]
+    return [*(encoder or ())]
 
 
 def choose_pipeline(
@@ -79,25 +100,44 @@ def choose_pipeline(
     names: Names = (),
     existing: FeatureSpace | None = None,
     add: bool = False,
+    overrides: EncoderSettings = NO_OVERRIDES,
+    trust_remote_code: bool = False,
 ) -> Pipeline:
     """From the options of `extract`. The sets are named to fit the `existing` ones of a store."""
     settings.require_one_of("precision", precision, ("auto", "float32", "int8"))
     choices, prefixes = encoder_choices(encoder) or [DEFAULT_ENCODER], listed(names)
     if len(prefixes) not in (0, len(choices)):
         raise SettingsError("Give one --name for each --encoder, each another, or give none.")
-    wanted = settings.choose_scales(settings.SCALES if scales is None else scales)
-    loaded = [load_encoders(choice, wanted) for choice in choices]
+    asked = None if scales is None else settings.choose_scales(scales, settings.ALL_SCALES)
+    loaded = [
+        load_encoders(
+            choice,
+            asked or ordered_scales(own_scale(choice) or settings.SCALES),
+            overrides,
+            trust_remote_code=trust_remote_code,
+        )
+        for choice in choices
+    ]
     trained = [e.pretraining for own in loaded for e in own.values() if e.pretraining]
-    pipeline = Pipeline({}, settings.stain_for(stain, stain_target, trained), precision)
+    chosen = settings.stain_for(stain, stain_target, trained)
+    by_default = stain is None and stain_target is None
     encoders: dict[str, Encoder] = {}
     for at, (choice, own) in enumerate(zip(choices, loaded, strict=True)):
-        recipes = {scale: pipeline.recipe(scale, e) for scale, e in own.items()}
+        recipes = {
+            scale: _recipe(
+                e, scale, NO_STAIN if by_default and not e.normalised else chosen, precision
+            )
+            for scale, e in own.items()
+        }
         candidates = prefixes[at : at + 1] or [*[""] * (len(choices) == 1), short_name(choice)]
         prefix = _prefix(recipes, candidates, existing.sets if existing else {}, not prefixes, add)
         if any(prefix_of(name).casefold() == prefix.casefold() for name in encoders):
             raise SettingsError(f"Two encoders would be named {prefix}. Give each its own --name.")
         encoders |= {set_name(prefix, scale): e for scale, e in own.items()}
-    return replace(pipeline, encoders=encoders)
+    unstained = frozenset(name for name, e in encoders.items() if by_default and not e.normalised)
+    return Pipeline(
+        encoders, NO_STAIN if unstained == {*encoders} else chosen, precision, unstained
+    )
 
 
 def _prefix(

@@ -7,17 +7,16 @@ from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from featstore.encoders.embedder import Embedder
-from featstore.extract.pipeline import by_set
-from featstore.pixels.patches import PatchCutter, joined
-from featstore.pixels.settings import StainChoice
+from featstore.extract.pipeline import Pipeline
+from featstore.pixels.patches import cutters_for, joined
 from featstore.pixels.survey import survey
 from featstore.slides.reader import ArrayReader
 from featstore.slides.slide import Slide
 from featstore.store import Geometry
-from featstore.store.set_names import scale_of
-from featstore.units import CELL_UM, ordered_scales
+from featstore.units import CELL_UM
 
 PROBE_ADVICE = "Use the versions of featstore and torch that made it, or write to a new store."
 
@@ -28,15 +27,17 @@ _STAINS = np.array([[0.62, 0.73, 0.28], [0.16, 0.93, 0.33]], np.float32)
 
 
 def compute_probe(
-    sets: list[str], stain: StainChoice, embedder: Embedder, readers: Executor
+    pipeline: Pipeline, embedder: Embedder, readers: Executor
 ) -> dict[str, np.ndarray]:
-    """Per feature set, (3, 2048) float32."""
-    if stain.method == "staintools":  # it never gives the same pixels twice, so it proves nothing
-        stain = replace(stain, method="vahadane")
-    cutter = PatchCutter(ordered_scales(map(scale_of, sets)), stain, embedder.device, readers)
-    surveys = readers.map(lambda look: survey(_slide(*look), CELL_UM, stain), _SLIDES)
-    patches = joined(p for found in surveys for p in cutter.cut(found, _CENTER))
-    return embedder.exactly(by_set(patches, sets))
+    """Per feature set, (3, D) float32."""
+    if pipeline.stain.method == "staintools":  # it never gives the same pixels twice
+        pipeline = replace(pipeline, stain=replace(pipeline.stain, method="vahadane"))
+    stain = pipeline.stain
+    surveys = list(readers.map(lambda look: survey(_slide(*look), CELL_UM, stain), _SLIDES))
+    patches: dict[str, Tensor] = {}
+    for cutter in cutters_for(pipeline.views, embedder.device, readers).values():
+        patches |= joined(p for found in surveys for p in cutter.cut(found, _CENTER))
+    return embedder.exactly(patches)
 
 
 def _slide(mpp: float, fineness: float, darkness: float) -> Slide:

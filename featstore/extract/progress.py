@@ -14,7 +14,10 @@ Status = Literal["extracted", "skipped", "empty", "failed", "removed"]
 
 @dataclass(frozen=True)
 class SlideOutcome:
-    """How one slide ended. `error` may also tell of unusable outlines on an extracted slide."""
+    """How one slide ended. `error` may also tell of one that was extracted.
+
+    Such a slide has unusable outlines, or is too coarse for some of the feature sets.
+    """
 
     slide: str
     status: Status
@@ -23,10 +26,7 @@ class SlideOutcome:
     notes: tuple[str, ...] = ()
     arithmetic: Mapping[str, str] = field(default_factory=dict)
     """For each feature set that was written."""
-
-    @property
-    def embeddings(self) -> int:
-        return self.rows * len(self.arithmetic)
+    embeddings: int = 0
 
 
 @dataclass(frozen=True)

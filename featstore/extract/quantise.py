@@ -1,6 +1,7 @@
 """`--precision int8`: where each encoder's ranges come from."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from importlib.resources import files
 
@@ -12,10 +13,10 @@ from featstore.encoders.resnet50.encoder import ResNet50
 from featstore.encoders.resnet50.int8 import calibrate
 from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatstoreError, SettingsError, SlideError
-from featstore.extract.pipeline import Pipeline, by_set
+from featstore.extract.pipeline import Pipeline
 from featstore.pixels.grid import spread_order
 from featstore.pixels.inputs import Inputs
-from featstore.pixels.patches import PatchCutter, Patches, joined
+from featstore.pixels.patches import Patches, cutters_for, joined
 from featstore.pixels.survey import survey
 from featstore.runtime import has_onednn
 from featstore.slides.slide import open_slide
@@ -33,6 +34,10 @@ def int8_device(device: str) -> str:
 
 def quantised(pipeline: Pipeline, known: FeatureSpace | None, inputs: Inputs) -> Pipeline:
     """The recipe with ranges: those `known`, or built in, or else measured on the first slides."""
+    if others := [e.name for e in pipeline.encoders.values() if not isinstance(e, ResNet50)]:
+        raise SettingsError(
+            f"--precision int8 is for the standard ResNet-50, not {others[0]}. Leave it out."
+        )
     if not has_onednn():
         raise FeatstoreError("--precision int8 needs an x86 CPU with AVX2. Leave it out here.")
     built_in = json.loads(
@@ -55,23 +60,24 @@ def quantised(pipeline: Pipeline, known: FeatureSpace | None, inputs: Inputs) ->
 
 
 def _sample(pipeline: Pipeline, inputs: Inputs) -> Mapping[str, torch.Tensor]:
-    cut: list[Patches] = []
+    cut: dict[int, list[Patches]] = defaultdict(list)
     count = 0
     with thread_pool(2, "read") as readers:
-        cutter = PatchCutter(pipeline.scales, pipeline.stain, pick_device("cpu"), readers)
+        cutters = cutters_for(pipeline.views, pick_device("cpu"), readers)
         for source in sorted(inputs.sources, key=lambda source: source.id):
             try:
                 with open_slide(source.path, mpp=source.mpp, fallback_mpp=inputs.mpp) as slide:
                     found = survey(slide, CELL_UM, pipeline.stain)
                     centers = found.centers[spread_order(found.centers)[:_PER_SLIDE]]
-                    cut += cutter.cut(found, centers)
+                    for split, cutter in cutters.items():
+                        cut[split] += cutter.cut(found, centers)
             except (SlideError, OSError):
                 continue  # it is reported in its turn
             if (count := count + len(centers)) >= _LOCATIONS:
                 break
-    if not cut:
+    if not (cut and all(cut.values())):
         raise FeatstoreError(
             "--precision int8 has to measure this encoder on real tissue, and found none. "
             "Start with some readable slides, or give --like a store that has its ranges."
         )
-    return by_set(joined(cut), pipeline.sets)
+    return {name: pixels for parts in cut.values() for name, pixels in joined(parts).items()}

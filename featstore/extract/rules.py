@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from featstore.errors import DamagedStoreError, SlideError
 from featstore.pixels.tissue import TISSUE_RULE
 from featstore.slides.discovery import SlideSource
-from featstore.store import SlideRecord, StoredSlide
+from featstore.slides.slide import SLACK
+from featstore.store import Geometry, SlideRecord, StoredSlide
 from featstore.store.records import CENTERS, Sampling
-from featstore.units import CELL_UM, Microns
+from featstore.store.set_names import scale_of
+from featstore.units import CELL_UM, Microns, scale_mpp
 
 ELSEWHERE = "Give this slide another id, or write to a new store."
 REPAIRED = "It was damaged in the store, and is repaired."
@@ -40,14 +42,18 @@ class Rules:
     def missing(self, record: SlideRecord) -> list[str]:
         return [name for name in self.sets if record.rows and name not in record.arrays]
 
+    def too_coarse(self, geometry: Geometry) -> list[str]:
+        """The sets that a scan would have to be upsampled for."""
+        return [n for n in self.sets if max(geometry.mpp) > SLACK * scale_mpp(scale_of(n))]
+
     def grid_in(self, record: SlideRecord) -> tuple[str, Sampling] | None:
-        """The grid of a finished slide that this job's sets belong on, if it has one."""
+        """The grid of a finished slide in whose nest this job's sets belong, if it has one."""
         own = [record.grid_of(name) for name in self.sets if name in record.arrays]
         grids = {CENTERS: record.sampling} | {name: g.sampling for name, g in record.grids.items()}
         for name in (*own, *grids):
             if (had := grids[name]) is None:
                 continue
-            fits = self.keep_grid or had.stride_um == self.stride_um
+            fits = self.keep_grid or had.with_split(1).stride_um == self.stride_um
             if name in own or (fits and (had.regions or not self.regions_only)):
                 return name, had
         return None
@@ -56,6 +62,7 @@ class Rules:
         """How a finished slide was sampled, if these rules would sample it otherwise."""
         own = (record.sampling_of(name) for name in self.sets if name in record.arrays)
         had = next(own, None) if record.rows or self.add else record.sampling
+        had = had and had.with_split(1)
         if had is None or (self.add and (self.keep_grid or had.stride_um == self.stride_um)):
             return None
         if had.stride_um != self.stride_um:
@@ -115,6 +122,14 @@ class Rules:
         asked = source.mpp or ((had.file_mpp or self.mpp) if had.mpp_overridden else None)
         same = not asked or all(math.isclose(asked, mpp, rel_tol=1e-6) for mpp in had.mpp)
         return None if same else asked
+
+
+def too_coarse_for(sets: list[str], geometry: Geometry) -> str:
+    needed = max(scale_mpp(scale_of(name)) for name in sets)
+    return (
+        f"At {max(geometry.mpp):.3g} µm/px it is too coarse for {', '.join(sets)}, which "
+        f"needs {needed:g} µm/px. It is not upsampled. Use a finer scan, or coarser --scales."
+    )
 
 
 def another_file(record: SlideRecord) -> SlideError:

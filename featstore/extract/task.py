@@ -20,8 +20,9 @@ from featstore.errors import (
 )
 from featstore.extract.encoding import DeviceError, Rows, Stopped
 from featstore.extract.progress import SlideOutcome, Status
-from featstore.extract.rules import ELSEWHERE, REPAIRED, Rules, another_file
+from featstore.extract.rules import ELSEWHERE, REPAIRED, Rules, another_file, too_coarse_for
 from featstore.pixels.grid import centers_within
+from featstore.pixels.nesting import parents
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.stopwatch import Stopwatch
 from featstore.pixels.survey import Survey, reason_for, survey
@@ -32,7 +33,7 @@ from featstore.slides.reader import Box, Pixels, Reader
 from featstore.slides.slide import open_slide
 from featstore.store import Geometry, Outline, SlideRecord, Store, arrays, withdrawals
 from featstore.store.documents import outlines_digest
-from featstore.store.records import CENTERS, Sampling
+from featstore.store.records import CENTERS, Grid, Sampling
 from featstore.store.regions import inside
 
 _NO_OUTLINES = "It has no usable outlines, which --regions-only needs."
@@ -55,6 +56,8 @@ class SlideTask:
         self._held = ExitStack()
         self._outlines: list[Outline] | None = None
         self._outline_error: str | None = None
+        self._coarse: list[str] = []
+        self._coarse_error: str | None = None
         self._notes: list[str] = []
         self._fingerprint = self._stamp = ""
         self._id = source.id  # in the store, where `rename` may have given it another
@@ -65,10 +68,21 @@ class SlideTask:
 
     @property
     def sets(self) -> list[str]:
-        """Those to encode: all, unless a sound slide only lacks some."""
-        return (
-            self._rules.missing(self._old) if self._old and not self._redo else [*self._rules.sets]
-        )
+        """Those to encode: all that the scan is fine enough for, less those of a sound slide."""
+        return [name for name in self._lacking() if name not in self._coarse]
+
+    def _lacking(self) -> list[str]:
+        sound = self._old if not self._redo else None
+        return self._rules.missing(sound) if sound else [*self._rules.sets]
+
+    def _note_resolution(self, geometry: Geometry) -> None:
+        self._coarse = [n for n in self._rules.too_coarse(geometry) if n in self._lacking()]
+        self._coarse_error = too_coarse_for(self._coarse, geometry) if self._coarse else None
+
+    def _error(self) -> str | None:
+        """What went wrong with a slide that is in the store all the same."""
+        coarse = self._coarse_error and f"{self.source.path}: {self._coarse_error}"
+        return " ".join(filter(None, [coarse, self._outline_error])) or None
 
     def close(self) -> None:
         self._held.close()
@@ -89,10 +103,10 @@ class SlideTask:
         except Exception as error:
             return self.fail(error)
 
-    def commit(self, found: Survey, rows: Rows) -> SlideOutcome:
+    def commit(self, found: Survey, grids: list[Rows]) -> SlideOutcome:
         try:
-            features = rows.result()
-            if len(found.centers) and not rows.kept.any():
+            features = {name: values for rows in grids for name, values in rows.result().items()}
+            if any(len(rows.centers) and not rows.kept.any() for rows in grids):
                 raise SlideError("All its tissue touches corrupt image data. Copy the file again.")
             if (
                 self._stamp != self.source.stamp()
@@ -102,13 +116,15 @@ class SlideTask:
                     "It changed while it was read. Try again once it is fully written."
                 )
             self._check_outlines(found)
-            record = self._record(found, rows)
+            record = self._record(found, grids)
             values = {
                 "mask": found.overview.mask.view(np.uint8),
                 "thumbnail": found.overview.thumbnail,
             }
-            if kept := int(rows.kept.sum()):
-                values |= {CENTERS: found.level0_centers[rows.kept], **features}
+            if kept := int(grids[0].kept.sum()):
+                values |= features
+                for name, rows in zip((CENTERS, *record.grids), grids, strict=True):
+                    values[name] = rows.centers[rows.kept] / found.canvas.slide.geometry.mpp
             with self._clock("writing"):
                 self._notes += filter(None, [self._redo])
                 if self._old and self._extends():
@@ -127,8 +143,10 @@ class SlideTask:
         self._notes += notes_on(record.level0) + repair_notes(self._outlines or ())
         status: Status = "extracted" if kept else "empty"
         notes = tuple(self._notes)
+        problem = self._error() if kept else self._outline_error
+        written = sum(map(len, features.values()))
         return SlideOutcome(
-            self.source.id, status, kept, self._outline_error, notes, record.arithmetic
+            self.source.id, status, kept, problem, notes, record.arithmetic, written
         )
 
     def _extends(self) -> bool:
@@ -157,7 +175,8 @@ class SlideTask:
             shared = {name: new.arrays[name] for name in ("mask", "thumbnail")}
             pictures = {"mask_mpp": new.mask_mpp, "thumbnail_mpp": new.thumbnail_mpp}
             record = record.model_copy(update=pictures | {"arrays": record.arrays | shared})
-            taken |= {name: name for name in shared} | {record.grid_of(new.sets[0]): CENTERS}
+            taken |= {name: name for name in shared}
+            taken |= {record.grid_of(name): new.grid_of(name) for name in new.sets}
         record = record.model_copy(update={"stamp": new.stamp, "patient": new.patient})
         self._store.extend(record, arrays.to_files({n: values[own] for n, own in taken.items()}))
         if self._redo:
@@ -196,6 +215,8 @@ class SlideTask:
                 self._redo = self._rules.reason_to_redo(self.source, store[self._id])
         except DamagedStoreError:
             self._redo = REPAIRED
+        if self._old and not self._redo:
+            self._note_resolution(self._old.level0)
         return None if self._redo or self.sets else self._old
 
     def _skip(self, record: SlideRecord) -> SlideOutcome | None:
@@ -216,9 +237,8 @@ class SlideTask:
                     self._store.amend(record.id, stamp=stamp, patient=patient)
         if self._keep_outlines():
             self._notes += repair_notes(self._outlines or ())
-        return SlideOutcome(
-            self.source.id, "skipped", record.rows, self._outline_error, tuple(self._notes)
-        )
+        status: Status = "failed" if self._coarse else "skipped"
+        return SlideOutcome(self.source.id, status, record.rows, self._error(), tuple(self._notes))
 
     def _fits(self, geometry: Geometry) -> bool:
         """Whether the slide that is being replaced had this size and scale."""
@@ -244,14 +264,19 @@ class SlideTask:
         )
         if old and old.rows and old.id not in rules.redo and not self._fits(slide.geometry):
             raise another_file(old)
+        self._note_resolution(slide.geometry)
+        if not self.sets:
+            raise SlideError(self._coarse_error)
         own = slide.geometry.mpp[0]
         if rules.mpp and not slide.geometry.mpp_overridden and abs(own / rules.mpp - 1) > 0.01:
             self._notes.append(f"It keeps its own {own:.4g} µm/px; a --manifest can replace that.")
         self._read_outlines(slide.geometry)
         if old and self._extends() and (grid := rules.grid_in(old)):
-            name, self._sampling = grid
+            name, self._sampling = grid[0], grid[1].with_split(1)
             with suppress(DamagedStoreError):  # then the same survey gives them again
                 centers = np.rint(self._store[old.id].array(name) * old.level0.mpp).astype(np.int64)
+                if grid[1].split > 1:
+                    centers = parents(centers, self._sampling.stride_um)
                 return survey(slide, self._sampling.stride_um, stain, self._clock, centers=centers)
         if rules.regions_only and not self._outlines:
             raise SlideError(_NO_OUTLINES)
@@ -276,22 +301,32 @@ class SlideTask:
                 "use `featstore rename`."
             )
 
-    def _record(self, found: Survey, rows: Rows) -> SlideRecord:
+    def _record(self, found: Survey, grids: list[Rows]) -> SlideRecord:
         stride = (self._sampling or self._rules).stride_um
         # Damage may also have hidden tissue from the mask, so each grid point in it counts.
         dropped = {point for box in found.overview.damage for point in centers_within(box, stride)}
-        dropped |= set(map(tuple, found.centers[~rows.kept].tolist()))
+        dropped |= {tuple(point) for rows in grids for point in rows.centers[~rows.kept].tolist()}
         regions = outlines_digest(self._outlines or []) if self._rules.regions_only else None
+        sampling = self._sampling or Sampling(
+            stride_um=stride, tissue_rule=TISSUE_RULE, regions=regions
+        )
+        further = {
+            f"{CENTERS}-{n}": Grid(
+                sampling=sampling.with_split(rows.split), sets=[*rows.arithmetic]
+            )
+            for n, rows in enumerate(grids[1:], 2)
+        }
+        done = grids[0].kept.any()
         return SlideRecord(
             id=self._id,
-            status="done" if rows.kept.any() else "empty",
+            status="done" if done else "empty",
             fingerprint=self._fingerprint,
             stamp=self._stamp,
             geometry=found.canvas.slide.geometry,
-            sampling=self._sampling
-            or Sampling(stride_um=stride, tissue_rule=TISSUE_RULE, regions=regions),
+            sampling=sampling.with_split(grids[0].split),
+            grids=further if done else {},
             stain=found.stain,
-            arithmetic=rows.arithmetic if rows.kept.any() else {},
+            arithmetic={n: how for rows in grids if done for n, how in rows.arithmetic.items()},
             dropped=len(dropped),
             mask_mpp=MASK_MPP,
             thumbnail_mpp=found.overview.thumbnail_mpp,

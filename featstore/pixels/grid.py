@@ -39,17 +39,17 @@ def centers_within(box: Box, stride: int) -> Iterator[tuple[int, ...]]:
     return itertools.product(range(x, box.right, stride), range(y, box.bottom, stride))
 
 
-def footprint(centers: np.ndarray, side_um: int) -> Box:
+def footprint(centers: np.ndarray, side: int) -> Box:
     """The smallest box that holds the patches around `centers`."""
-    low, high = centers.min(axis=0) - side_um // 2, centers.max(axis=0) + side_um // 2
+    low, high = centers.min(axis=0) - side // 2, centers.max(axis=0) + side // 2
     return Box(*low.tolist(), *high.tolist())
 
 
-def touching(centers: np.ndarray, side_um: int, boxes: Iterable[Box]) -> np.ndarray:
+def touching(centers: np.ndarray, side: int, boxes: Iterable[Box]) -> np.ndarray:
     """(N,) bool: whether the patch around each centre overlaps any of the boxes."""
     hit = np.zeros(len(centers), bool)
     for box in boxes:
-        hit |= ((centers + side_um // 2 > box[:2]) & (centers - side_um // 2 < box[2:])).all(axis=1)
+        hit |= ((centers + side // 2 > box[:2]) & (centers - side // 2 < box[2:])).all(axis=1)
     return hit
 
 

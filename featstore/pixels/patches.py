@@ -1,8 +1,9 @@
-"""Cuts co-centred patches from canvas tiles, each decoded and normalised once for all scales."""
+"""Cuts co-centred patches from canvas tiles, each decoded and normalised once for all views."""
 
 from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,38 +11,73 @@ import torch
 from torch import Tensor
 
 from featstore.encoders.device import Device
+from featstore.pixels.canvas import Canvas
 from featstore.pixels.device_resample import read_on_device, resamples_well
 from featstore.pixels.grid import footprint, touching
-from featstore.pixels.settings import StainChoice
+from featstore.pixels.settings import NO_STAIN, StainChoice
 from featstore.pixels.stopwatch import Stopwatch
 from featstore.pixels.survey import Survey
 from featstore.slides.reader import WHITE, Box
 from featstore.stain.apply import Repainter
 from featstore.stain.reference import StainToolsNormaliser
-from featstore.units import PATCH_PX, scale_mpp
+from featstore.units import (
+    PATCH_PX,
+    CanvasPixels,
+    MicronsPerPixel,
+    PatchPixels,
+    scale_mpp,
+    split_at,
+)
 
-_TILE = 896  # µm
+_TILE = CanvasPixels(896)
 _BAND = 16  # tiles: a slide is swept in bands this wide, so the tiles held do not grow with it
 _CPU_STEP_ROWS = 32
 
 
+class View(NamedTuple):
+    """What an encoder is shown of a location."""
+
+    mpp: MicronsPerPixel
+    side: PatchPixels
+    stain: StainChoice
+
+    @property
+    def split(self) -> int:
+        return split_at(self.mpp)
+
+    @property
+    def reduction(self) -> int:
+        """Canvas pixels along the side of one of its pixels."""
+        return round(self.mpp * self.split)
+
+    @property
+    def even_side(self) -> int:
+        return self.side + self.side % 2
+
+
+def views_at(
+    scales: Iterable[str], stain: StainChoice, side: PatchPixels = PATCH_PX
+) -> dict[str, View]:
+    return {scale: View(scale_mpp(scale), side, stain) for scale in scales}
+
+
 class Patches(NamedTuple):
-    """Per scale, (N, 3, 224, 224) float32 from 0 to 255, for these rows of the centres."""
+    """Per view, (N, 3, H, W) float32 from 0 to 255, for these rows of the centres."""
 
     rows: np.ndarray
     pixels: dict[str, Tensor]
 
 
 def joined(parts: Iterable[Patches]) -> dict[str, Tensor]:
-    """Per scale, the pixels of all the parts in turn. Without any, there are no scales."""
+    """Per view, the pixels of all the parts in turn. Without any, there are no views."""
     cut = [part.pixels for part in parts]
-    return {scale: torch.cat([own[scale] for own in cut]) for scale in cut[0]} if cut else {}
+    return {name: torch.cat([own[name] for own in cut]) for name in cut[0]} if cut else {}
 
 
 class _Tile(NamedTuple):
     box: Box
-    images: dict[int, Tensor]
-    """By µm/px, (3, H, W) sums of canvas pixels."""
+    images: dict[View, Tensor]
+    """(3, H, W) sums of canvas pixels."""
     damage: list[Box]
 
 
@@ -56,21 +92,22 @@ class _Step(NamedTuple):
 
 
 class PatchCutter:
+    """For views of one canvas (up to 10×, 20× or 40×), with at most one stain target."""
+
     def __init__(
         self,
-        scales: Sequence[str],
-        stain: StainChoice,
+        views: Mapping[str, View],
         device: Device,
         readers: Executor,
         clock: Stopwatch | None = None,
-        *,
-        side_px: int = PATCH_PX,
     ) -> None:
-        self._side = side_px
-        self._clock = clock or Stopwatch()
-        self._mpps = {scale: round(scale_mpp(scale)) for scale in scales}
-        self._reach = side_px * max(self._mpps.values())
+        self.views = views
+        self._distinct = list(dict.fromkeys(views.values()))
+        (self._split,) = {view.split for view in self._distinct}
+        self._reach = CanvasPixels(max(view.even_side * view.reduction for view in self._distinct))
+        stain = next((view.stain for view in self._distinct if view.stain.target), NO_STAIN)
         self._target = stain.target
+        self._clock = clock or Stopwatch()
         self._device = device
         self._device_resamples = resamples_well(device)
         self._readers = readers
@@ -88,6 +125,9 @@ class PatchCutter:
         repaint = None
         if survey.stain and self._target:
             repaint = Repainter(survey.stain, self._target, self._device.torch)
+        if self._split > 1:
+            survey = replace(survey, canvas=Canvas(survey.canvas.slide, 1 / self._split))
+            centers = centers * self._split  # canvas pixels from here on
         steps = list(self._plan(centers, survey.canvas.extent, rough))
         uses = Counter(key for step in steps for key in step.tiles)
         needed: dict[_Place, Box] = {}
@@ -110,10 +150,8 @@ class PatchCutter:
                 damage = (box for tile in ready for box in tile.damage)
                 rows = step.rows[~touching(centers[step.rows], self._reach, damage)]
                 if len(rows):
-                    pixels = {
-                        s: self._gather(ready, centers[rows], m) for s, m in self._mpps.items()
-                    }
-                    yield Patches(rows, pixels)
+                    cut = {v: self._gather(ready, centers[rows], v) for v in self._distinct}
+                    yield Patches(rows, {name: cut[view] for name, view in self.views.items()})
         finally:
             # The caller closes the slide next, so no read may still be under way.
             for future in [future for future in tiles.values() if not future.cancel()]:
@@ -152,30 +190,57 @@ class PatchCutter:
                 rgb, damage = survey.canvas.read(box)
                 image = self._device.upload(np.moveaxis(rgb, 2, 0).copy())
         with self._clock("stain"):
-            images = {1: repaint(image) if repaint else image}
-            for mpp in (2, 4):
-                if mpp <= max(self._mpps.values()):
-                    images[mpp] = _halved(images[mpp // 2])
-        return _Tile(box, {mpp: images[mpp] for mpp in self._mpps.values()}, damage)
+            plain = {1: image}
+            stained = {1: repaint(image)} if repaint else plain
+            images = {
+                view: _reduced(stained if view.stain.target else plain, view.reduction)
+                for view in self._distinct
+            }
+        return _Tile(box, images, damage)
 
-    def _gather(self, tiles: Sequence[_Tile], centers: np.ndarray, mpp: int) -> Tensor:
-        area = footprint(centers // mpp, self._side)
-        sums = torch.uint8 if mpp == 1 else torch.int16
-        window = torch.full((3, *area.shape), WHITE * mpp**2, dtype=sums, device=self._device.torch)
+    def _gather(self, tiles: Sequence[_Tile], centers: np.ndarray, view: View) -> Tensor:
+        factor, side = view.reduction, view.side
+        area = footprint(centers // factor, view.even_side)
+        sums = torch.uint8 if factor == 1 else torch.int16
+        window = torch.full(
+            (3, *area.shape), WHITE * factor**2, dtype=sums, device=self._device.torch
+        )
         for tile in tiles:
-            box = Box(*(side // mpp for side in tile.box))
+            box = Box(*(edge // factor for edge in tile.box))
             if part := box & area:
-                window[:, *part.within(area)] = tile.images[mpp][:, *part.within(box)]
-        corners, side = centers // mpp - self._side // 2 - area[:2], self._side
+                window[:, *part.within(area)] = tile.images[view][:, *part.within(box)]
+        corners = centers // factor - side // 2 - area[:2]
         if window.is_cpu:
             cut = [window[:, y : y + side, x : x + side] for x, y in corners.tolist()]
-            patches = torch.stack(cut).float().div_(mpp**2)
+            patches = torch.stack(cut).float().div_(factor**2)
         else:
             x, y = self._device.upload(corners).T
             every = window.unfold(1, side, 1).unfold(2, side, 1).permute(1, 2, 0, 3, 4)
-            patches = every[y, x].contiguous() / mpp**2
+            patches = every[y, x].contiguous() / factor**2
         with self._clock("stain"):
-            return self._per_patch(patches) if self._per_patch else patches
+            return self._per_patch(patches) if self._per_patch and view.stain.target else patches
+
+
+def cutters_for(
+    views: Mapping[str, View], device: Device, readers: Executor, clock: Stopwatch | None = None
+) -> dict[int, PatchCutter]:
+    """One for each canvas that the views need, by its `split`, coarsest first."""
+    return {
+        split: PatchCutter(
+            {name: view for name, view in views.items() if view.split == split},
+            device,
+            readers,
+            clock,
+        )
+        for split in sorted({view.split for view in views.values()})
+    }
+
+
+def _reduced(levels: dict[int, Tensor], factor: int) -> Tensor:
+    """Sums of `factor` × `factor` pixels of `levels[1]`. They are kept in `levels`."""
+    if factor not in levels:
+        levels[factor] = _halved(_reduced(levels, factor // 2))
+    return levels[factor]
 
 
 def _halved(image: Tensor) -> Tensor:

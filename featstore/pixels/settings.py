@@ -12,6 +12,8 @@ from featstore.store.space import StainMethod, Stains, same_target
 from featstore.units import ScaleChoice, ordered_scales
 
 SCALES = ("2.5x", "5x", "10x")
+"""The default ones, and those that an encoder can be trained at."""
+ALL_SCALES = (*SCALES, "20x", "40x")
 MAX_OVERLAP = 0.9
 
 PathLike = str | os.PathLike[str]
@@ -25,11 +27,16 @@ class StainChoice:
     target: Stains | None
 
 
-def choose_scales(scales: ScaleChoice) -> list[str]:
+NO_STAIN = StainChoice("none", None)
+
+
+def choose_scales(scales: ScaleChoice, allowed: tuple[str, ...] = SCALES) -> list[str]:
     names = ordered_scales(scales)
-    if not names or not set(names) <= set(SCALES):
+    if not names or not set(names) <= set(allowed):
+        *others, last = (name.removesuffix("x") for name in allowed)
         raise SettingsError(
-            f"Scales must be among 2.5, 5 and 10, not {', '.join(names) or 'none'}."
+            f"Scales must be among {', '.join(others)} and {last}, "
+            f"not {', '.join(names) or 'none'}."
         )
     return names
 
@@ -39,7 +46,7 @@ def choose_stain(method: str, target: PathLike | None) -> StainChoice:
     if method == "none":
         if target is not None:
             raise SettingsError("A stain target has no effect with --stain none. Drop one of them.")
-        return StainChoice("none", None)
+        return NO_STAIN
     fitted = fit_target(target, with_glass=method == "staintools") if target else DEFAULT_TARGET
     return StainChoice(cast(StainMethod, method), fitted)
 

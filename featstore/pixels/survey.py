@@ -14,6 +14,7 @@ from featstore.pixels.stopwatch import Stopwatch
 from featstore.slides.slide import Slide
 from featstore.stain.fit import fit_slide
 from featstore.store.records import StainFit
+from featstore.units import Microns
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Survey:
     canvas: Canvas
     overview: Overview
     centers: np.ndarray
+    stride_um: Microns
     stain: StainFit | None
 
     @property
@@ -52,7 +54,7 @@ def survey(
             sample = tissue_pixels(canvas, seen.mask)
         with clock("stain"):
             fit = fit_slide(sample, stain.target)
-    return Survey(canvas, seen, centers, fit)
+    return Survey(canvas, seen, centers, Microns(stride_um), fit)
 
 
 def reason_for(error: Exception) -> str:

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from featstore.encoders.resnet50.network import INPUT_MEAN, INPUT_STD
-from featstore.units import PATCH_PX
+from featstore.units import PATCH_PX, PatchPixels
 
-CACHED_PX = 320
+CACHED_PX = PatchPixels(320)
 """A patch with its margin, in which a 224 px crop can turn by any angle."""
 
 _CPU_RUN = 8  # images whose float copies stay in a CPU's cache

@@ -15,7 +15,7 @@ from featstore.encoders.device import Device
 from featstore.encoders.threads import one_thread_per_call, thread_pool
 from featstore.errors import DamagedStoreError, FeatstoreError
 from featstore.pixels.canvas import PIXEL_RULE
-from featstore.pixels.patches import PatchCutter
+from featstore.pixels.patches import PatchCutter, views_at
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.survey import Survey, survey
 from featstore.pixels.tissue import TISSUE_RULE
@@ -119,7 +119,7 @@ class PatchCache:
     def _cut(
         self, name: str, found: Survey, scale: str, centers: np.ndarray, readers: Executor
     ) -> None:
-        cutter = PatchCutter([scale], self._stain, self._device, readers, side_px=CACHED_PX)
+        cutter = PatchCutter(views_at([scale], self._stain, CACHED_PX), self._device, readers)
         kept, patches = [], []
         if len(centers):
             with closing(cutter.cut(found, centers)) as steps:

@@ -19,7 +19,7 @@ from featstore.encoders.resnet50.network import WIDTH
 from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatstoreError
 from featstore.pixels.grid import spread_order
-from featstore.pixels.patches import PatchCutter
+from featstore.pixels.patches import PatchCutter, views_at
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.survey import survey
 from featstore.prefetch import read_ahead
@@ -133,7 +133,7 @@ class Finetuner:
             thread_pool(self.device.readers, "read") as readers,
             slide.source.open() as opened,
         ):
-            cutter = PatchCutter([scale], self.stain, self.device, readers)
+            cutter = PatchCutter(views_at([scale], self.stain), self.device, readers)
             surveyed = survey(opened, CELL_UM, self.stain)
             with closing(cutter.cut(surveyed, slide.centers)) as steps:
                 for step in steps:

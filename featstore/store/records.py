@@ -121,6 +121,13 @@ class Sampling(Frozen):
     tissue_rule: int
     regions: str | None = None
     """The `outlines_digest` of the outlines that limited the extraction."""
+    split: Literal[1, 2, 4] = 1
+    """Locations along the side of each 10× location: 2 at 20×, and 4 at 40×."""
+
+    def with_split(self, split: int) -> "Sampling":
+        """That of another grid of the same nest. With 1, that of the 10× grid."""
+        stride = self.stride_um * self.split // split
+        return self.model_copy(update={"stride_um": stride, "split": split})
 
 
 class Grid(Frozen):

@@ -22,18 +22,27 @@ MAX_DIM = 2**16
 MAX_PATCH_PX = 2**16
 
 _TARGET_TOLERANCE = 2e-3  # two machines' fits of one target image differ in the last digits
-_COMPARED_APART = ("encoder", "weights", "int8_ranges", "stain_target", "nominal")
+_COMPARED_APART = ("encoder", "licence", "weights", "int8_ranges", "stain_target", "nominal")
 _TITLES = {
     "mpp": "µm/px",
     "patch_px": "patch size",
+    "resize_px": "resize",
+    "crop_px": "crop",
     "dim": "vector width",
     "input_std": "input deviation",
     "stain": "stain method",
     "numbers": "number type",
 }
+_WHEN_ABSENT = {
+    "architecture": "the standard ResNet-50",
+    "pooling": "ResNet-50's average",
+    **dict.fromkeys(("resize_px", "interpolation", "crop_px"), "none"),
+}
 
 Rgb = tuple[float, float, float]
 StainMethod = Literal["vahadane", "staintools", "none"]
+Pooling = Literal["cls", "mean", "cls+mean", "model"]
+Interpolation = Literal["bilinear", "bicubic"]
 
 
 class _Complete(Frozen):
@@ -68,6 +77,16 @@ class Recipe(_Complete):
     encoder: str
     weights: str | None = None
     """A hash of the encoder's tensors."""
+    architecture: str | None = None
+    """A hash of the encoder's layers. Like `pooling`, it is `None` for the standard ResNet-50."""
+    pooling: Pooling | None = None
+    resize_px: PatchPixels | None = Field(default=None, gt=0, le=MAX_PATCH_PX)
+    """The side to which a patch is resized, if it is."""
+    interpolation: Interpolation | None = None
+    crop_px: PatchPixels | None = Field(default=None, gt=0, le=MAX_PATCH_PX)
+    """The side of the middle part that is then kept, if it is not all."""
+    licence: str | None = Field(default=None, max_length=200)
+    """Of the encoder, where it is known."""
     int8_ranges: dict[str, PositiveFloat] | None = None
     """With the weights, these fix an int8 encoder: each layer's largest output."""
     pixel_rule: int | None = None
@@ -92,12 +111,14 @@ class Recipe(_Complete):
 
     def differences(self, other: "Recipe") -> list[tuple[str, str]]:
         """What differs and how, ours first. Features can be used together if nothing does."""
-        pairs: dict[str, tuple[object, object]] = {}
+        pairs: dict[str, tuple[object, ...]] = {}
         if (self.weights or self.encoder) != (other.weights or other.encoder):
             pairs["encoder"] = self.describe_encoder(), other.describe_encoder()
         for name in (name for name in Recipe.model_fields if name not in _COMPARED_APART):
             title = _TITLES.get(name, name.replace("_", " "))
             pairs[title] = getattr(self, name), getattr(other, name)
+            if name in _WHEN_ABSENT and self.pixel_rule and other.pixel_rule:
+                pairs[title] = tuple(side or _WHEN_ABSENT[name] for side in pairs[title])
         ours, theirs = self.stain_target, other.stain_target
         if ours and theirs and not same_target(ours, theirs):
             pairs["stain target"] = ours.numbers(), theirs.numbers()

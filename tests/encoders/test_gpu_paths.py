@@ -16,7 +16,7 @@ from featstore.errors import FeatstoreError
 from featstore.pixels import device_resample
 from featstore.pixels.canvas import Canvas
 from featstore.pixels.device_resample import read_on_device
-from featstore.pixels.patches import PatchCutter
+from featstore.pixels.patches import PatchCutter, views_at
 from featstore.pixels.settings import choose_stain
 from featstore.pixels.survey import survey
 from featstore.slides.reader import Box
@@ -78,7 +78,9 @@ def test_a_real_gpu_resamples():
 def test_a_gpus_way_of_cutting_gives_the_cpus_patches(monkeypatch, tmp_path, device):
     def cut(device):
         with ThreadPoolExecutor(2) as readers:
-            steps = list(PatchCutter(["2.5x", "10x"], stain, device, readers).cut(seen, centers))
+            steps = list(
+                PatchCutter(views_at(["2.5x", "10x"], stain), device, readers).cut(seen, centers)
+            )
         order = np.concatenate([step.rows for step in steps]).argsort()
         return torch.cat([torch.cat([*s.pixels.values()], 1).cpu() for s in steps])[order]
 

@@ -31,7 +31,9 @@ def cut(path, centers=None, stain="none", device=None):
     with open_slide(path) as slide, ThreadPoolExecutor(2) as readers:
         found = survey(slide, 224, choice)
         centers = found.centers if centers is None else np.array(centers)
-        cutter = patches.PatchCutter(list(MPPS), choice, device or pick_device("cpu"), readers)
+        cutter = patches.PatchCutter(
+            patches.views_at(list(MPPS), choice), device or pick_device("cpu"), readers
+        )
         steps = list(cutter.cut(found, centers))
     rows = np.concatenate([step.rows for step in steps])
     pixels = {s: torch.cat([step.pixels[s] for step in steps]).permute(0, 2, 3, 1) for s in MPPS}
@@ -45,7 +47,9 @@ def test_a_rough_cut_reads_no_more_of_the_slide_than_it_covers(tmp_path, monkeyp
         found = survey(slide, 224, choice)
         monkeypatch.setattr(Canvas, "read", lambda c, box: boxes.append(box) or read(c, box))
         with ThreadPoolExecutor(2) as readers:
-            cutter = patches.PatchCutter(["10x"], choice, pick_device("cpu"), readers)
+            cutter = patches.PatchCutter(
+                patches.views_at(["10x"], choice), pick_device("cpu"), readers
+            )
             pixels = patches.joined(cutter.cut(found, np.array([[900, 860]]), rough=True))["10x"]
     assert sum(np.prod(box.shape) for box in boxes) == 224 * 224
     np.testing.assert_array_equal(pixels[0].permute(1, 2, 0), rgb[748:972, 788:1012])

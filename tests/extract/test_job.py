@@ -266,10 +266,10 @@ def test_running_out_of_device_memory_means_a_smaller_batch(tmp_path, store, mon
             raise torch.OutOfMemoryError
         return encode(self, pixels)
 
-    def tight_gather(self, tiles, centers, mpp):
+    def tight_gather(self, tiles, centers, view):
         if len(centers) > 1 and next(calls) == 1:
             raise torch.OutOfMemoryError
-        return gather(self, tiles, centers, mpp)
+        return gather(self, tiles, centers, view)
 
     if where == "encoder":
         monkeypatch.setattr(Backbone, "__call__", tight_encoder)

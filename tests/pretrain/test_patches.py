@@ -11,7 +11,7 @@ from torchvision.transforms.v2 import functional as reference
 from featstore.encoders.device import pick_device
 from featstore.errors import FeatstoreError
 from featstore.pixels.inputs import gather
-from featstore.pixels.patches import PatchCutter
+from featstore.pixels.patches import PatchCutter, views_at
 from featstore.pixels.settings import choose_stain
 from featstore.pixels.survey import survey
 from featstore.pretrain.augment import Views, augment, center_crop, draw_views
@@ -85,7 +85,7 @@ def test_cached_patches_are_the_pixels_that_extraction_encodes(tmp_path, mpp):
     stain, scale = choose_stain("vahadane", None), f"{10 / mpp:g}x"
     ours = center_crop(patches.read(np.arange(len(patches)), CPU))
     with reading(CPU) as readers, patches.entries[0].source.open() as slide:
-        cutter = PatchCutter([scale], stain, CPU, readers)
+        cutter = PatchCutter(views_at([scale], stain), CPU, readers)
         for step in cutter.cut(survey(slide, 224, stain), patches.centers):
             assert (ours[step.rows] - step.pixels[scale]).abs().max() <= 0.5
     assert len(patches) == {1: 10, 2: 3, 4: 2}[mpp]

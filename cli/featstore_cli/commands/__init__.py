@@ -64,6 +64,7 @@ def main() -> None:
 
 for _command in (
     demo.demo,
+    extraction.encoders,
     extraction.preview,
     extraction.extract,
     annotate.annotate,

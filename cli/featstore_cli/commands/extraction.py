@@ -1,4 +1,4 @@
-"""`extract` and `preview`."""
+"""`extract`, `encoders` and `preview`."""
 
 import signal
 import threading
@@ -41,7 +41,7 @@ _SLIDE_OPTIONS = [
     click.option(
         "--stain",
         type=click.Choice(["vahadane", "staintools", "none"], case_sensitive=False),
-        help="Stain normalisation.  [default: vahadane]",
+        help="Stain normalisation.  [default: vahadane; none for encoders other than ResNet-50]",
     ),
     click.option(
         "--stain-target",
@@ -60,6 +60,11 @@ _annotations = click.option(
     type=click.Path(),
     metavar="DIR",
     help="A folder of QuPath, ASAP, Aperio or NDPA files, named after their slides.",
+)
+trust_option = click.option(
+    "--trust-remote-code",
+    is_flag=True,
+    help="Let a repository given with --encoder run its own Python code.",
 )
 
 
@@ -86,12 +91,18 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     help="Take the feature sets, with their weights, stain and overlap, from a store or model.",
 )
 @click.option("--sets", metavar="LIST", help="With --like, only these of its feature sets.")
-@click.option("--scales", metavar="LIST", help="Magnifications to embed.  [default: 2.5,5,10]")
+@click.option(
+    "--scales",
+    metavar="LIST",
+    help="Magnifications to embed, among 2.5, 5, 10, 20 and 40.  "
+    "[default: a catalogue encoder's own; else 2.5,5,10]",
+)
 @click.option(
     "--encoder",
     metavar="NAME|FILE|DIR",
     multiple=True,
-    help="ResNet-50 weights: a Hugging Face name, a file, or a folder with a file per scale. "
+    help="A name from `featstore encoders`, a timm or transformers model on Hugging Face, a "
+    "model's folder, NAME=DIR for a copy of a named one, or ResNet-50 weights. "
     "May be repeated.  [default: timm/resnet50.tv_in1k]",
 )
 @click.option(
@@ -103,6 +114,33 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option(
     "--add", is_flag=True, help="Add these features to a store that has others, on its locations."
 )
+@click.option(
+    "--pooling",
+    type=click.Choice(["cls", "mean", "cls+mean", "model"], case_sensitive=False),
+    help="The class token, the mean of the patch tokens, both, or the model's own pooling.  "
+    "[default: the encoder's]",
+)
+@click.option(
+    "--patch-px", type=int, metavar="PX", help="Cut patches of this side.  [default: the encoder's]"
+)
+@click.option("--resize-px", type=int, metavar="PX", help="Resize each patch to this side.")
+@click.option(
+    "--interpolation",
+    type=click.Choice(["bilinear", "bicubic"], case_sensitive=False),
+    help="For --resize-px.  [default: bilinear]",
+)
+@click.option("--crop-px", type=int, metavar="PX", help="Then keep the middle part of this side.")
+@click.option(
+    "--input-mean",
+    metavar="R,G,B",
+    help="The mean that is taken from pixels of 0 to 1.  [default: the encoder's]",
+)
+@click.option(
+    "--input-std",
+    metavar="R,G,B",
+    help="The deviation that they are then divided by.  [default: the encoder's]",
+)
+@trust_option
 @_overlap
 @_annotations
 @origin_option
@@ -217,11 +255,33 @@ def _say_summary(summary: "Summary", store: str) -> None:
         say(f"Feature sets: {', '.join(summary.feature_sets)}.")
     say_removed(summary.removed)
     for line in describe_missing(summary.missing):
-        say(f"{line} To complete them, extract those slides with --like {store}.")
+        advice = f" To complete them, extract those slides with --like {store}."
+        say(line if summary.errors else line + advice)
     if summary.unfinished:
         say(f"Stopped with {count(len(summary.unfinished), 'slide')} to do. Run again to go on.")
     if summary.errors:
         say(f"See the errors above for: {', '.join(sorted(summary.errors))}.")
+
+
+@click.command()
+@json_option
+def encoders(as_json: bool) -> None:
+    """List the encoders that --encoder knows by name."""
+    from featstore.encoders.catalogue import catalogue
+
+    entries = catalogue().values()
+    if as_json:
+        shown = {"name", "hub", "dim", "scale", "licence", "gated", "needs"}
+        listed = [e.model_dump(include=shown) | e.settings.model_dump() for e in entries]
+        print_json({"encoders": listed})
+        return
+    rows = [("Name", "Width", "Scale", "Gated", "Licence", "Needs")]
+    for e in entries:
+        gated = "yes" if e.gated else "no"
+        rows.append((e.name, str(e.dim), e.scale, gated, e.licence, e.needs or ""))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 @click.command()

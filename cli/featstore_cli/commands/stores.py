@@ -5,6 +5,7 @@ from dataclasses import asdict
 import click
 
 from featstore.text import printable, some
+from featstore_cli.commands.extraction import trust_option
 from featstore_cli.commands.output import count, json_option, print_json, say
 
 
@@ -44,8 +45,16 @@ def info(store: str, as_json: bool) -> None:
     "--encoder", metavar="NAME|FILE|DIR", multiple=True, help="The weights for --probe, if it asks."
 )
 @click.option("--device", default="auto", help="For --probe: auto, cpu, cuda or cuda:N.")
+@trust_option
 @json_option
-def verify(store: str, probe: bool, encoder: tuple[str, ...], device: str, as_json: bool) -> None:
+def verify(
+    store: str,
+    probe: bool,
+    encoder: tuple[str, ...],
+    device: str,
+    trust_remote_code: bool,
+    as_json: bool,
+) -> None:
     """Check all of a store or model against its checksums."""
     import featstore.store
 
@@ -61,7 +70,9 @@ def verify(store: str, probe: bool, encoder: tuple[str, ...], device: str, as_js
     if probe and not found.problems:
         from featstore.extract import check_probe
 
-        check = check_probe(store, encoder=encoder, device=device)
+        check = check_probe(
+            store, encoder=encoder, device=device, trust_remote_code=trust_remote_code
+        )
         result |= {"ok": found.ok and check.ok, "probe": check.model_dump(mode="json")}
         cosines = ", ".join(f"{cosine:.6f} at {scale}" for scale, cosine in check.cosines.items())
         verdict = "reproduces" if check.ok else "does not reproduce"

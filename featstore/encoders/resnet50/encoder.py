@@ -35,6 +35,7 @@ RECORD = "featstore"
 class ResNet50(Encoder):
     tensors: dict[str, Tensor]
     """Float32, under torchvision's names."""
+    normalised: bool = True
 
     def recipe(self, mpp: MicronsPerPixel) -> Recipe:
         return Recipe(

@@ -1,6 +1,5 @@
 """Finds ResNet-50 weights by name, file or folder, and reads them whole or not at all."""
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +16,7 @@ from featstore.encoders.checkpoints import (
     require_finite,
     weights_digest,
 )
-from featstore.encoders.hub import WEIGHTS_FILE, download, is_hub_name
+from featstore.encoders.hub import CONFIG_FILE, WEIGHTS_FILE, Repository, is_hub_name
 from featstore.encoders.resnet50.encoder import RECORD, ResNet50
 from featstore.encoders.resnet50.network import INPUT_MEAN, INPUT_STD, tensor_shapes
 from featstore.errors import FeatstoreError
@@ -68,30 +67,40 @@ def _locate(name: EncoderName, scale: str) -> tuple[Path, str]:
             f"There is no encoder at {name}. Give a weights file, a folder of them, or a Hugging "
             "Face name such as timm/resnet50.tv_in1k."
         )
-    weights = download(str(name), WEIGHTS_FILE)
-    _check_hub_config(str(name), json.loads(download(str(name), "config.json").read_bytes()))
-    return weights, str(name)
+    repository = Repository(str(name))
+    if not is_standard_config(repository.json(CONFIG_FILE)):
+        raise FeatstoreError(
+            f"{name} is not a standard ResNet-50 with ImageNet input scaling. Choose one that is."
+        )
+    return repository.file(WEIGHTS_FILE), str(name)
 
 
-def _check_hub_config(name: str, config: dict[str, Any]) -> None:
+def is_standard_config(config: dict[str, Any]) -> bool:
     """Some variants have ResNet-50's tensors and yet compute something else."""
     timm = config.get("pretrained_cfg", {})
     scaling = timm.get("mean", INPUT_MEAN), timm.get("std", INPUT_STD)
-    if (
-        config.get("architecture", "resnet50") != "resnet50"
-        or config.get("downsample_in_bottleneck")
-        or not np.allclose(scaling, (INPUT_MEAN, INPUT_STD))
-    ):
-        raise FeatstoreError(
-            f"{name} is not a standard ResNet-50 with ImageNet input scaling. Choose one that is, "
-            "or compute its vectors yourself and store them with `featstore.create_store`."
-        )
+    return (
+        config.get("architecture", "resnet50") == "resnet50"
+        and not config.get("downsample_in_bottleneck")
+        and np.allclose(scaling, (INPUT_MEAN, INPUT_STD))
+    )
 
 
-def _read(path: Path, name: str) -> ResNet50:
+def has_resnet50(path: Path) -> bool:
+    """Whether a safetensors file holds a ResNet-50's tensors, and no further layers."""
+    try:
+        _whole_backbone(path, path.name)
+    except FeatstoreError:
+        return False
+    return True
+
+
+def _whole_backbone(path: Path, name: str) -> dict[str, torch.Tensor]:
     found = _backbone_tensors(read_tensors(path), name)
     shapes = tensor_shapes()
-    advice = "Give the weights of a standard ResNet-50."
+    advice = (
+        "Give the weights of a standard ResNet-50, or another model's folder with its config.json."
+    )
     for key, shape in shapes.items():
         if key not in found:
             raise FeatstoreError(f"The encoder {name} lacks the tensor {key}. {advice}")
@@ -100,7 +109,11 @@ def _read(path: Path, name: str) -> ResNet50:
     for key in found.keys() - shapes.keys():
         if key.startswith("layer") and not key.endswith("num_batches_tracked"):
             raise FeatstoreError(f"The encoder {name} has an extra layer, {key}. {advice}")
-    tensors = {key: found[key].detach().float().contiguous() for key in sorted(shapes)}
+    return {key: found[key] for key in sorted(shapes)}
+
+
+def _read(path: Path, name: str) -> ResNet50:
+    tensors = {k: v.detach().float().contiguous() for k, v in _whole_backbone(path, name).items()}
     require_finite(tensors, name)
     text = read_metadata(path).get(RECORD)
     record = documents.decode(text.encode(), Pretraining, str(path)) if text else None
