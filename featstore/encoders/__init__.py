@@ -1,1 +1,1 @@
-"""ResNet-50 encoders: loading their weights, and running them as fast as is accurate."""
+"""Encoders: loading their weights, and running them as fast as is accurate."""
