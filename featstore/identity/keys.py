@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from featstore.patient_ids import patient_key
+from featstore.storage.outputs import text_kind
 from featstore.tables.columns import TableError, read_table
 from featstore.text import normalise
 
@@ -23,6 +24,9 @@ class KeyRow(NamedTuple):
     patient_pseudonym: str
     origin: str
     fingerprint: str
+
+
+_KEY = text_kind("a key", "slide_pseudonym")
 
 
 def read_key(path: Path) -> list[KeyRow]:
@@ -75,6 +79,6 @@ class Keys:
 
     def _found(self) -> Iterator[KeyRow]:
         for folder in sorted(self._folders):
-            for path in sorted(folder.glob("*[Kk][Ee][Yy]*.csv")):
+            for path in filter(_KEY.recognises, sorted(folder.glob("*.[Cc][Ss][Vv]"))):
                 with suppress(TableError):
                     yield from read_key(path)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from featstore.identity.copies import find_copies
 from featstore.identity.groups import connected
@@ -78,8 +78,10 @@ def identify(
         origin, recorded = origins.get(name), slides[name].record.patient or ""
         # A table may correct a recorded id, but a pseudonym still says who was packed.
         stated = own_id(patients.get(name, ""), origin), pseudonym_stem(recorded) and recorded
-        ids.append(patient_ids(stated, keys))
-        tags.append([copy, *ids[-1].tags(normalise(origin or "") if independent else None)])
+        own = patient_ids(stated, keys)
+        tags.append([copy, *own.tags(normalise(origin or "") if independent else None)])
+        # Another study's table may have other ids for the people whom both stores record.
+        ids.append(own | replace(patient_ids([recorded], keys), named=False))
     clusters, labels = connected(tags), dict[int, str]()
     for name, cluster in zip(names, clusters, strict=True):
         label = f"patient {patient_key(patients[name])}" if name in patients else f"slide {name}"

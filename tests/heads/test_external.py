@@ -8,6 +8,7 @@ from featstore.errors import SettingsError
 from featstore.exchange import merge, pack
 from featstore.patient_ids import patient_digest
 from tests.heads import cohorts
+from tests.stores import make_store
 
 LABELS = [0, 1] * 10
 
@@ -64,11 +65,26 @@ def test_a_pseudonym_is_known_by_its_key_and_withheld_without(trained, tmp_path)
     later, table = later_slides(trained, tmp_path)
     file = tmp_path / "sent" / "later.zip"
     key = pack(later.path, file, pseudonymize=True, labels=table, columns="label").key
+    key = key.rename(key.with_name("mapping.csv"))
     assert {r["in_training"] for r in score(tmp_path, file, labels=file).rows} == {"patient"}
-    key = key.rename(tmp_path / "secret.csv")
+    (tmp_path / "safe").mkdir()
+    key = key.rename(tmp_path / "safe" / "secret.csv")
     result = score(tmp_path, file, labels=file)
     assert result.auc is None and "--key" in result.withheld
     assert {r["in_training"] for r in score(tmp_path, file, key=key).rows} == {"patient"}
+
+
+def test_recorded_patients_are_seen_whatever_two_studies_tables_call_them(tmp_path):
+    tables = {}
+    for start, name in enumerate(("first", "second")):
+        seeds = {f"{name}{n}": 100 * start + n for n in range(20)}
+        make_store(tmp_path / name, seeds, patients={s: f"MRN{n % 100}" for s, n in seeds.items()})
+        rows = [{"slide": s, "patient": f"study-{n}", "y": n % 2} for s, n in seeds.items()]
+        tables[name] = cohorts.write_csv(tmp_path / f"{name}.csv", rows)
+    options = {"labels": tables["first"], "target": "y", "head": "linear"}
+    featstore_heads.train(tmp_path / "first", out=tmp_path / "model", **options)
+    result = score(tmp_path, tmp_path / "second", labels=tables["second"])
+    assert {row["in_training"] for row in result.rows} == {"patient"} and result.auc is None
 
 
 def test_slides_of_unknown_patients_give_no_external_figure(trained, tmp_path):
