@@ -34,6 +34,16 @@ def make_store(path, seeds, *, patients=None, rows=5, encoder="mine"):
     return store
 
 
+def other_encoder(path, seeds):
+    """The set `uni-10x`, on the locations that `make_store` gives."""
+    made = featstore.create_store(path, encoder="uni", dims={"uni-10x": 8})
+    for slide, seed in seeds.items():
+        made.add_slide(
+            slide, centers=centers(), mpp=0.5, features=vectors(seed, dims={"uni-10x": 8})
+        )
+    return made
+
+
 def content(location):
     """All that a reader can get from a store."""
     store = featstore.open_store(location)

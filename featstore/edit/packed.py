@@ -17,12 +17,9 @@ def relist(store: Store, ids: Mapping[str, str | None]) -> None:
 
     with editing_header(store) as change:
         if (pack := store.header.pack) is None:
-            change()  # so that a release that knows no withdrawals refuses the store
+            change()
             return
-        pack = pack.model_copy(
-            update={"slides": mapped(pack.slides), "outlined": mapped(pack.outlined)}
-        )
-        if LABELS in pack.files:
+        if ids and LABELS in pack.files:
             before = store.read(LABELS)
             header, *rows = csv_rows(before.decode())
             kept = ([new, *cells] for old, *cells in rows if (new := ids.get(old, old)))
@@ -30,4 +27,6 @@ def relist(store: Store, ids: Mapping[str, str | None]) -> None:
             pack = pack.model_copy(update={"files": pack.files | {LABELS: checksum(after)}})
             change(pack=pack.model_copy(update={"replaced": {LABELS: checksum(before)}}))
             store.files.replace(LABELS, after)
-        change(pack=pack.model_copy(update={"replaced": {}}))
+        # The lists change last, since they tell the next run what a killed one had left to do.
+        lists = {"slides": mapped(pack.slides), "outlined": mapped(pack.outlined)}
+        change(pack=pack.model_copy(update={**lists, "replaced": {} if ids else pack.replaced}))

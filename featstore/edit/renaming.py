@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 from featstore.edit.packed import relist
-from featstore.errors import StoreError, UnknownNameError
-from featstore.storage.places import Location
-from featstore.store import Store, documents, writing
-from featstore.store.creation import writable_store
+from featstore.errors import SettingsError, StoreError, UnknownNameError
+from featstore.store import Store, StoreLike, documents, writing
+from featstore.store.creation import editing_header, writable_store
 from featstore.store.layout import RENAMED, renaming_file, slide_key
 from featstore.store.records import Renaming
 
 
-def rename(store: Location, old: str, new: str) -> None:
+def rename(store: StoreLike, old: str, new: str) -> None:
     """Give a slide another id. `extract` then knows its file under either.
 
     The slide is there under one of the two at every moment. After a kill, the same call finishes.
@@ -19,7 +18,7 @@ def rename(store: Location, old: str, new: str) -> None:
     Parameters
     ----------
     store
-        A folder or an s3:// URL.
+        A folder, an s3:// URL or an open store.
     old
         The slide's id, exactly.
     new
@@ -27,6 +26,8 @@ def rename(store: Location, old: str, new: str) -> None:
     """
     opened, old_key, new_key = writable_store(store), slide_key(old), slide_key(new)
     files = opened.files
+    if old == new:
+        raise SettingsError(f"The old and the new id are both {old}. Give another new one.")
     with opened.claim(old), opened.claim(new, wait=False) as free:
         if not free:
             raise StoreError(f"Slide {new} of {opened.name} is in use. Choose another id.")
@@ -34,9 +35,10 @@ def rename(store: Location, old: str, new: str) -> None:
         if not (done and done.id == new and (not record or record.fingerprint == done.fingerprint)):
             _copy(opened, old, new)
         renaming = files.read(renaming_file(old)) or b""
-        for path, earlier in renamings(opened):
-            if earlier.id == old:
-                files.replace(path, renaming)
+        with editing_header(opened):
+            for path, earlier in renamings(opened):
+                if earlier.id == old:
+                    files.replace(path, renaming)
         if opened.header.pack:
             relist(opened, {old: new})
         writing.erase(files, old_key)
@@ -62,8 +64,12 @@ def _copy(store: Store, old: str, new: str) -> None:
     slide = store[old]
     record = slide.record.with_only(store.space.sets).model_copy(update={"id": new})
     arrays, outlines = dict(slide.array_files(record.arrays)), slide.outlines
-    store.files.delete(renaming_file(new))
+    # After two ids are swapped, each one's note still leads the other slide's file to its id.
+    earlier = store.renaming(new)
+    if earlier is None or earlier.fingerprint == record.fingerprint:
+        store.files.delete(renaming_file(new))
     store.files.delete(f"outlines/{slide_key(new)}")
     renaming = Renaming(id=new, fingerprint=record.fingerprint)
-    store.files.replace(renaming_file(old), documents.encode(renaming))
+    with editing_header(store):
+        store.files.replace(renaming_file(old), documents.encode(renaming))
     writing.commit(store.files, record, arrays, outlines)

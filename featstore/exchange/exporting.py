@@ -70,7 +70,7 @@ def export(
         raise SettingsError(f"The format must be one of {', '.join(FORMATS)}, not {format!r}.")
     name = _choose_set(opened, feature_set, scale)
     space, layout = opened.space.sets[name], FORMATS[format]
-    result, chosen = Exported(out), []
+    result, chosen, lacking = Exported(out), [], []
     for record in (
         opened.records(result.failed) if slides is None else choose_slides(opened, slides)
     ):
@@ -79,6 +79,7 @@ def export(
                 chosen.append(opened[record.id].on_grid_of(name))
             elif record.rows:
                 result.left_out[record.id] = f"no {name} features"
+                lacking.append(opened[record.id])
         except DamagedStoreError as error:
             result.failed[record.id] = str(error)
     region = resolve_region(chosen, region)
@@ -88,11 +89,13 @@ def export(
     if layout.needs_square_pixels:
         _require_square_pixels(chosen, format)
     paths = {slide.id: layout.paths(file_stem(slide.id), slide, space) for slide in chosen}
+    stale = [p for slide in lacking for p in layout.paths(file_stem(slide.id), slide, space)]
     asked = [format, space.model_dump(mode="json"), region, overwrite]
     batch = Batch(out, digest([asked, [_contents(slide, region) for slide in chosen]]))
-    _check_paths(out, [out / path for own in paths.values() for path in own], overwrite, batch)
+    _check_paths(out, [out / p for own in (*paths.values(), stale) for p in own], overwrite, batch)
 
     with batch.open():
+        batch.remove(stale, EXPORTED)  # or another set's files would pass for this one's
         for slide in chosen:
             own = paths[slide.id]
             try:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +14,7 @@ from featstore.identity.keys import Keys
 from featstore.identity.origins import origin_name, with_origins
 from featstore.identity.pretraining import seen_in_pretraining
 from featstore.patient_ids import patient_key, shared_patients
-from featstore.store import SlideRecord, Store, StoredSlide, StoreLike, open_store
+from featstore.store import SlideRecord, Store, StoredSlide, StoreLike, open_store, withdrawals
 from featstore.store.creation import ensure_store, find_store
 from featstore.store.health import describe_missing, missing_sets
 from featstore.store.layout import LABELS
@@ -30,13 +30,15 @@ _WRITERS = 4  # they mostly wait for the disk to sync
 class Merged:
     """Slide ids. `duplicates` maps those left out to the id under which the slide is kept.
 
-    `joined` ones gained feature sets, and `removed` ones were left out after a `remove`.
+    `joined` ones gained feature sets. `removed` ones were left out after a `remove`, and `lacking`
+    ones because they have none of the chosen sets.
     """
 
     added: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     joined: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
+    lacking: list[str] = field(default_factory=list)
     duplicates: dict[str, str] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
     """By new id, the id that the slide has in its source."""
@@ -49,13 +51,15 @@ class Merged:
 class _Entry:
     """A slide of `store`, its id there, and its record in the merged store.
 
-    `original` is a number that the copies of one slide share.
+    `original` is a number that the copies of one slide share. `barring` are withdrawals that keep
+    it out, beside those that its record gives.
     """
 
     store: Store
     source_id: str
     record: SlideRecord
     original: int
+    barring: tuple[str, ...] = ()
 
 
 def merge(
@@ -123,7 +127,8 @@ def merge(
     result.skipped = [slide for slide in result.skipped if slide not in joined]
     records = target.records()
     result.origins = dict(Counter(r.origin for r in records if r.origin and r.rows))
-    result.notes += _notes(sources, records)
+    result.lacking = sorted({*result.lacking} - {record.id for record in records})
+    result.notes += _notes(sources, records) + _left_out_or_doubtful(target, result)
     result.notes += describe_missing(missing_sets(records, target.feature_sets))
     return result
 
@@ -176,12 +181,32 @@ class _Plan:
                     "origin": name if overrule else record.origin or name,
                     "pretrained": was_seen(record, record.patient),
                 }
-                if record.sets or not record.rows:
-                    self._add(replace(entry, record=record.model_copy(update=changes)))
+                if record.sets or not entry.record.rows:
+                    stated = bool(names or record.origin or source.header.pack)
+                    record = record.model_copy(update=changes)
+                    barring = tuple(self._barring(record, keys, stated))
+                    self._add(replace(entry, record=record, barring=barring))
+                else:
+                    self._result.lacking.append(record.id)
 
     def _current_id(self, record: SlideRecord) -> str:
-        renaming = None if self._target is None else self._target.renaming(record.id)
-        return renaming.id if renaming and renaming.fingerprint == record.fingerprint else record.id
+        if self._target is None or not (renaming := self._target.renaming(record.id)):
+            return record.id
+        renamed = self._target[renaming.id].record
+        same = renamed.fingerprint == record.fingerprint or _other_features_of(renamed, record)
+        return renaming.id if same else record.id
+
+    def _barring(self, record: SlideRecord, keys: Keys, origin_stated: bool) -> Iterator[str]:
+        if self._target is None:
+            return
+        yield from map(withdrawals.of_file, keys.fingerprints(record.id))
+        if record.patient:
+            # A folder that states no origin may be this lab's own, and so is a pack with its key.
+            own, *real = keys.patients(record.patient)
+            yield from map(withdrawals.of_typed_patient, real if origin_stated else [own, *real])
+        first = self._target.space.sets.keys() - self._target.header.added
+        if first.isdisjoint(record.sets):
+            yield from withdrawals.of_locations(record)
 
     def _add(self, entry: _Entry) -> None:
         record, same = entry.record, self._by_original.get(entry.original)
@@ -258,7 +283,10 @@ def _other_features_of(a: SlideRecord, b: SlideRecord) -> bool:
     imported = a.sampling is None or b.sampling is None
     patients = {patient_key(patient) for patient in (a.patient, b.patient) if patient}
     same_centers = CENTERS in a.arrays and a.arrays[CENTERS] == b.arrays.get(CENTERS)
-    return bool(imported and same_centers and len(patients) < 2 and {*a.sets}.isdisjoint(b.sets))
+    agree = all(
+        a.arrays[name].checksum == b.arrays[name].checksum for name in {*a.sets} & {*b.sets}
+    )
+    return bool(imported and same_centers and len(patients) < 2 and agree)
 
 
 def _copy(entry: _Entry, target: Store, restore: bool) -> StoreError | None:
@@ -273,6 +301,7 @@ def _copy(entry: _Entry, target: Store, restore: bool) -> StoreError | None:
         present = target.record(record.id)  # another job may be merging the same
         if present is None or present.fingerprint != record.fingerprint:
             try:
+                withdrawals.admit(target.files, record.id, entry.barring, restore=restore)
                 target.commit_files(record, files, outlines, restore=restore)
             except WithdrawnError as error:
                 return error
@@ -313,6 +342,23 @@ def _join(source: StoredSlide, record: SlideRecord, target: Store) -> bool:
         }
         target.extend(joined, files)
     return True
+
+
+def _left_out_or_doubtful(target: Store, result: Merged) -> list[str]:
+    notes = []
+    if lacking := result.lacking:
+        notes.append(
+            f"{len(lacking):,} slide(s) ({some(lacking, 3)}) are left out, since they lack the "
+            "chosen feature sets."
+        )
+    added = (target.record(slide) for slide in result.added)
+    patients = {record.patient for record in added if record and record.patient}
+    if again := sorted(p for p in patients if target.files.exists(withdrawals.of_typed_patient(p))):
+        notes.append(
+            f"Patient ids that were removed have come in under another origin: {some(again)}. "
+            "If they are the same people, run `featstore remove` again."
+        )
+    return notes
 
 
 def _notes(sources: Sequence[Store], records: Sequence[SlideRecord]) -> list[str]:

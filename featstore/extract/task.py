@@ -33,6 +33,7 @@ from featstore.slides.reader import Box, Pixels, Reader
 from featstore.slides.slide import open_slide
 from featstore.store import Geometry, Outline, SlideRecord, Store, arrays, withdrawals
 from featstore.store.documents import outlines_digest
+from featstore.store.layout import slide_key
 from featstore.store.records import CENTERS, Grid, Sampling
 from featstore.store.regions import inside
 
@@ -190,6 +191,7 @@ class SlideTask:
 
     def fail(self, error: Exception) -> SlideOutcome:
         if isinstance(error, WithdrawnError):
+            self._store.files.delete(f"failures/{slide_key(self._id)}")  # it is the patient's too
             return SlideOutcome(self.source.id, "removed")
         if isinstance(error, StoreError | DeviceError):
             raise error  # a full disk, say: every other slide would fail too

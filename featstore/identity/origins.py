@@ -17,10 +17,20 @@ def origin_name(store: Store, taken: Container[str] = ()) -> str:
     return next(name for name in names if normalise(name) not in taken)
 
 
-def with_origins(store: Store, records: Iterable[SlideRecord]) -> list[SlideRecord]:
-    """An unzipped pack that has gained slides holds two labs', so give the first lab's a name."""
+def with_origins(
+    store: Store, records: Iterable[SlideRecord], *, always: bool = False
+) -> list[SlideRecord]:
+    """An unzipped pack that has gained slides holds two labs', so give the first lab's a name.
+
+    With `always`, the name does not depend on whether it has gained any.
+    """
     packed = set(store.header.pack.slides if store.header.pack else ())
-    if not packed or all(record.id in packed for record in store.records(damage={})):
+    if not packed:
+        return list(records)
+    present = {record.id for record in store.records(damage={})}
+    # A `rename` changes the pack's list last.
+    packed |= {renaming.id for old in packed - present if (renaming := store.renaming(old))}
+    if present <= packed and not always:
         return list(records)
     origin = {"origin": f"{origin_name(store)}-received"}
     return [r.model_copy(update=origin) if r.id in packed and not r.origin else r for r in records]

@@ -110,6 +110,12 @@ class Folder:
             else:
                 path.unlink(missing_ok=True)
 
+    def delete_staged(self, folders: Iterable[str]) -> None:
+        """What a killed `replace` left in these folders. No other job may be writing to them."""
+        for folder in folders:
+            for path in (self.root / folder).glob(f".{'[0-9a-f]' * 32}.partial"):
+                self.delete(path.relative_to(self.root).as_posix())
+
     @contextmanager
     def lock(self, key: str, *, wait: bool, until: str) -> Iterator[bool]:
         """The system frees the lock of a job that died."""

@@ -63,6 +63,13 @@ class Catalog:
         self.refresh()
         found = []
         keys = sorted({*self._files.children("slides"), *self._packed} - {METADATA})
+        # A slide may have been removed since it was read, or have gained the sets that it lacked.
+        sets, listed = self.header.space.sets.keys(), set(keys)
+        self._records = {
+            key: record
+            for key, record in [*self._records.items()]
+            if key in listed and (sets <= record.arrays.keys() or record.status == "empty")
+        }
         unread = [key for key in keys if key not in self._records]
         fetched: dict[str, bytes | None] = {}
         with suppress(DamagedStoreError):  # the slide at fault is named below

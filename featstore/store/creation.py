@@ -13,11 +13,11 @@ from featstore.storage.folder import Folder
 from featstore.storage.outputs import check_parent
 from featstore.storage.places import Location, files_at
 from featstore.store import arrays, documents
-from featstore.store.layout import GROUPS
+from featstore.store.layout import GROUPS, RENAMED
 from featstore.store.records import FORMAT_VERSION, Header, Pretraining
 from featstore.store.set_names import parse_set_name, scale_of
 from featstore.store.space import MAX_DIM, FeatureSpace
-from featstore.store.store import Store
+from featstore.store.store import Store, StoreLike
 from featstore.units import scale_mpp
 
 _STORE_CLAIM = "claims/.store.lock"
@@ -29,8 +29,8 @@ def find_store(location: Location) -> Store | None:
     return Store(files) if files.exists(METADATA) else None
 
 
-def writable_store(location: Location) -> Store:
-    return Store(_writable(location))
+def writable_store(store: StoreLike) -> Store:
+    return Store(_writable(store.location if isinstance(store, Store) else store))
 
 
 def create_store(
@@ -98,7 +98,7 @@ def editing_header(store: Store) -> Iterator[Callable[..., None]]:
     """Gives a function that changes fields of the header, which is current while the block lasts.
 
     Each change is one atomic write. It brings a version 1 store to this format, whose records it
-    already fits.
+    already fits. The block also has the sole right to write the notes of renamed slides.
     """
 
     def change(**fields: object) -> None:
@@ -107,6 +107,8 @@ def editing_header(store: Store) -> Iterator[Callable[..., None]]:
         store.refresh()
 
     with store.files.lock(_STORE_CLAIM, wait=True, until=METADATA):
+        if isinstance(store.files, Folder):  # a killed edit's files may name slides
+            store.files.delete_staged(["", RENAMED])
         store.refresh()
         yield change
 

@@ -53,11 +53,21 @@ def ordered_sets(names: Iterable[str]) -> list[str]:
     return sorted(set(names), key=lambda name: (prefix_of(name), -scale_mpp(scale_of(name))))
 
 
-def matching_sets(typed: str | float, known: Collection[str]) -> list[str]:
-    """What a user means: the set of that name, else those with that prefix, else at that scale."""
-    text = name = str(typed).strip().casefold()
-    with suppress(SettingsError):
-        name = parse_set_name(text)
+def named_sets(typed: str | float, known: Collection[str]) -> list[str]:
+    """The set of that name, or else those with that prefix."""
+    text, name = str(typed).strip().casefold(), _as_name(typed)
     exact = [own for own in known if own.casefold() == name]
-    prefixed = [own for own in known if text and prefix_of(own).casefold() == text]
-    return ordered_sets(exact or prefixed or [own for own in known if scale_of(own) == name])
+    return ordered_sets(exact or [o for o in known if text and prefix_of(o).casefold() == text])
+
+
+def matching_sets(typed: str | float, known: Collection[str]) -> list[str]:
+    """What a user means: the `named_sets`, or else those at that scale."""
+    name = _as_name(typed)
+    return named_sets(typed, known) or ordered_sets(own for own in known if scale_of(own) == name)
+
+
+def _as_name(typed: str | float) -> str:
+    text = str(typed).strip().casefold()
+    with suppress(SettingsError):
+        return parse_set_name(text)
+    return text

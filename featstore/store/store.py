@@ -60,6 +60,7 @@ class Store(Catalog):
     @property
     def feature_sets(self) -> list[str]:
         """The names of its feature sets, such as `10x` or `dino-10x`."""
+        self.refresh()
         return self.space.names
 
     @property
@@ -91,7 +92,7 @@ class Store(Catalog):
         return iter(self.slide_ids)
 
     def __contains__(self, slide_id: str) -> bool:
-        return (record := self.record(slide_id)) is not None and record.rows > 0
+        return (record := self.record_at(slide_key(slide_id))) is not None and record.rows > 0
 
     def __getitem__(self, slide_id: str) -> StoredSlide:
         record = self.record(slide_id)

@@ -7,7 +7,7 @@ from featstore.errors import WithdrawnError
 from featstore.patient_ids import is_universal, patient_key, tcga_barcode
 from featstore.storage.files import Files
 from featstore.store.layout import REMOVED, slide_key
-from featstore.store.records import SlideRecord
+from featstore.store.records import CENTERS, SlideRecord
 from featstore.text import normalise
 
 
@@ -18,6 +18,11 @@ def of_file(fingerprint: str) -> str:
 def of_patient(patient: str, origin: str | None) -> str:
     lab = "" if is_universal(patient) else normalise(origin or "")
     return _path("patient", lab, patient_key(patient))
+
+
+def of_typed_patient(name: str) -> str:
+    """Lets `remove` run again. A plain id also bars slides that state no origin."""
+    return of_patient(name, "as typed")
 
 
 def of_id(slide_id: str) -> str:
@@ -36,6 +41,12 @@ def of_slide(record: SlideRecord) -> list[str]:
     return [of_file(record.fingerprint), *features]
 
 
+def of_locations(record: SlideRecord) -> list[str]:
+    """Its id and centres, by which `merge` knows another encoder's vectors of the slide."""
+    centers = record.arrays.get(CENTERS)
+    return [_path("locations", slide_key(record.id), centers.checksum)] if centers else []
+
+
 def keep(files: Files, paths: Iterable[str]) -> None:
     for path in paths:
         files.replace(path, b"")
@@ -45,7 +56,8 @@ def barring(slide_id: str, fingerprint: str, patient: str | None, origin: str | 
     """The withdrawals that would keep a slide out, as far as is known before it is encoded."""
     barcode = tcga_barcode(slide_id)
     patients = filter(None, [patient, barcode and barcode.patient])
-    return [of_file(fingerprint), of_unread(slide_id), *(of_patient(p, origin) for p in patients)]
+    own = [of_file(fingerprint), of_unread(slide_id), *(of_patient(p, origin) for p in patients)]
+    return [*own, of_typed_patient(patient)] if patient and not origin else own
 
 
 def admit(files: Files, slide_id: str, withdrawals: Iterable[str], *, restore: bool) -> None:

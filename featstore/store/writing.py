@@ -8,7 +8,7 @@ from featstore.store import documents
 from featstore.store.layout import OUTLINES, PENDING, slide_key
 from featstore.store.records import Failure, Outline, Outlines, SlideRecord
 
-_ERASING = b"erasing"
+ERASING = b"erasing"
 
 
 def commit(
@@ -22,8 +22,7 @@ def commit(
     if files.exists(f"{folder}/{METADATA}"):
         raise StoreError(f"{files.name} already has slide {record.id}. Use another id or store.")
     files.replace(f"{folder}/{PENDING}", b"")
-    for name in set(files.children(folder)) - {PENDING}:
-        files.delete(f"{folder}/{name}")  # what a killed job left
+    erase_arrays(files, key)  # what a killed job left
     files.write({f"{folder}/{name}": data for name, data in array_files.items()})
     if outlines:
         set_outlines(files, record, outlines)
@@ -49,20 +48,29 @@ def extend(
     files.replace(f"{folder}/{METADATA}", documents.encode(record))
 
 
-def erase(files: Files, key: str) -> None:
-    """Delete all of a claimed slide. Its marker goes last, and tells `is_half_erased` of a kill."""
+def erase(files: Files, key: str, *, keep_marker: bool = False) -> None:
+    """Delete all of a claimed slide. Its marker goes last, and tells `is_half_erased` of a kill.
+
+    A slide that a pack lists keeps its marker, without which it would count as lost.
+    """
     folder = f"slides/{key}"
-    files.replace(f"{folder}/{PENDING}", _ERASING)
+    files.replace(f"{folder}/{PENDING}", ERASING)
     for path in (f"{folder}/{METADATA}", f"outlines/{key}", f"failures/{key}"):
         files.delete(path)
-    for name in set(files.children(folder)) - {PENDING}:
-        files.delete(f"{folder}/{name}")
-    files.delete(folder)
+    erase_arrays(files, key)
+    if not keep_marker:
+        files.delete(folder)
+
+
+def erase_arrays(files: Files, key: str) -> None:
+    """Of a claimed slide that has a marker and no record."""
+    for name in set(files.children(f"slides/{key}")) - {PENDING}:
+        files.delete(f"slides/{key}/{name}")
 
 
 def is_half_erased(files: Files, key: str) -> bool:
     folder = f"slides/{key}"
-    return files.read(f"{folder}/{PENDING}") == _ERASING or not files.children(folder)
+    return files.read(f"{folder}/{PENDING}") == ERASING or not files.children(folder)
 
 
 def note_failure(files: Files, slide_id: str, reason: str) -> None:

@@ -14,7 +14,7 @@ from featstore.exchange import merge, pack
 from featstore.store import vectors as checks
 from featstore.tables.columns import read_table
 from tests.kills import killed_copies
-from tests.stores import TUMOR, centers, make_store, run, vectors
+from tests.stores import TUMOR, centers, make_store, other_encoder, run, vectors
 
 PATIENTS = {"secret-a": "Müller-17", "secret-b": "Müller-17", "other": "P2"}
 
@@ -146,3 +146,103 @@ def test_renaming_twice_and_back_keeps_every_old_id_known(store, tmp_path):
         rename(pool, "secret-a", "b")
     with pytest.raises(UnknownNameError, match="It is now b"):
         remove(pool, slides="other")
+
+
+def test_running_remove_again_takes_no_other_set(store, tmp_path):
+    merge([store, other_encoder(tmp_path / "uni", {"other": 20})], pool := tmp_path / "pool")
+    assert remove(pool, sets="10x").sets == ["10x"]
+    with pytest.raises(SettingsError, match="and no 10x"):
+        remove(pool, sets="10x")
+    assert featstore.open_store(pool).feature_sets == ["5x", "uni-10x"]
+
+
+def test_a_slides_name_never_passes_to_another_slide(tmp_path):
+    store = make_store(tmp_path / "s", {"a1": 0, "A1 ": 1, "b": 2, "c": 3, "b,c": 4, "d": 5})
+    with pytest.raises(UnknownNameError):
+        remove(store, slides="south/b")
+    for name, slide in (("a1", "a1"), ("b,c", "b,c"), ("scans/D.svs", "d")):
+        assert remove(store, slides=name).slides == [slide]
+        assert remove(store, slides=name).slides == []
+    assert store.slide_ids == ["A1 ", "b", "c"]
+
+
+@pytest.mark.parametrize("named, left", [("{}-received/P2", "mine"), ("/P2", "other")])
+def test_a_received_patient_is_not_ones_own_of_that_id(unzipped, named, left):
+    add(featstore.open_store(unzipped), "mine", 7, patient="P2")
+    with pytest.raises(SettingsError, match="/P2, received-received/P2"):
+        remove(unzipped, patients="P2")
+
+    def job(path):
+        remove(path, patients=named.format(Path(path).name))
+
+    for copy in killed_copies(unzipped, job):
+        job(copy)
+        job(copy)
+        assert featstore.open_store(copy).slide_ids == [left, "secret-a", "secret-b"]
+        assert featstore.verify(copy).ok
+
+
+def test_a_patients_failed_and_unfinished_slides_go_too(store):
+    add(store, "TCGA-AA-0001-01Z", 5, patient="P9")
+    store.note_failure("TCGA-AA-0001-02Z", "It is truncated.")
+    store.note_failure("unread", "It is truncated.")
+    add(store, "half", 6, patient="P9")
+    store.discard("half")  # as after a kill just before its record
+    assert "slides unread." in remove(store, patients="tcga-aa-0001").notes[0]
+    data = everything(store.location)
+    assert b"AA-0001" not in data and vectors(6)["10x"].tobytes() not in data
+    with pytest.raises(WithdrawnError):
+        add(store, "later", 8, patient="P9")
+
+
+def test_the_hidden_files_of_a_killed_edit_go_too(unzipped):
+    rename(unzipped, "other", "kept")
+    rename(unzipped, "kept", "other")
+    for name in (f".{'0' * 32}.partial", f"renamed/.{'a' * 32}.partial", "claims/secret-z.lock"):
+        (unzipped / name).write_text("secret-a")
+    remove(unzipped, slides="secret-a,secret-b")
+    assert_forgotten(unzipped)
+
+
+def test_a_removed_patient_stays_out_unless_another_lab_is_named(store, tmp_path):
+    later = make_store(tmp_path / "later", {"new": 9}, patients={"new": "Müller-17"})
+    pack(later, tmp_path / "later.zip", pseudonymize=True)
+    merge(store, pool := tmp_path / "pool")
+    remove(pool, patients="Müller-17")
+    with pytest.raises(WithdrawnError):
+        add(featstore.open_store(pool), "own", 8, patient="Müller-17")
+    assert merge(later, pool).removed == ["new"]
+    assert len(merge(tmp_path / "later.zip", pool).removed) == 1
+    done = merge(later, pool, origins="south")
+    assert done.added == ["new"] and "were removed have come in" in " ".join(done.notes)
+
+
+def test_another_encoders_vectors_follow_a_removal_and_a_renaming(store, tmp_path):
+    uni = other_encoder(tmp_path / "uni", {"secret-a": 20, "other": 21})
+    remove(store, slides="secret-a")
+    rename(store, "other", "right")
+    done = merge(uni, store.location)
+    assert (done.removed, done.joined) == (["secret-a"], ["right"])
+    assert merge(uni, store.location).skipped == ["right"]
+
+
+def test_swapped_ids_are_known_to_a_rerun(store, tmp_path):
+    merge(store, pool := tmp_path / "pool")
+    for old, new in (("other", "spare"), ("secret-a", "other"), ("spare", "secret-a")):
+        rename(pool, old, new)
+    assert len(merge(store, pool).skipped) == 3
+    np.testing.assert_array_equal(
+        featstore.open_store(pool)["other"].features(10), vectors(0)["10x"]
+    )
+    assert remove(pool, slides="other").slides == ["other"]
+    assert featstore.open_store(pool).slide_ids == ["secret-a", "secret-b"]
+
+
+def test_an_open_store_sees_later_changes(store, tmp_path):
+    assert "secret-a" in store
+    remove(store.location, slides="secret-a")
+    assert "secret-a" not in store
+    for seeds in ({"other": 20}, {"secret-b": 21}):
+        merge(other_encoder(tmp_path / min(seeds), seeds), store.location)
+        assert store.feature_sets[-1] == "uni-10x"
+        assert "uni-10x" in {slide.id: slide for slide in store.slides()}[min(seeds)].feature_sets

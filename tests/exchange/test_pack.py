@@ -188,7 +188,7 @@ def model(tmp_path_factory):
         ("reference.safetensors", {"other": np.zeros(3)}, {}),
         ("../outside.safetensors", {"weight": np.zeros(3)}, {}),
         (None, None, {"classes": ["a", "b", "c"]}),
-        (None, None, {"scales": ["40x"]}),
+        (None, None, {"sets": ["40x"]}),
         (None, None, {"region": "other"}),
     ],
 )
