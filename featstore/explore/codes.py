@@ -5,6 +5,7 @@ residual. Of the residual only the signs are kept, after a rotation, as in RaBit
 2024). The coordinates give a coarse estimate of all rows, and the signs refine the best of them.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -83,6 +84,25 @@ class Codes:
         rounded = (exact / steps).round().astype(np.int8)
         return cls(mean, steps, rounded, np.concatenate(signs), np.concatenate(gains), checksums)
 
+    def to_bytes(self) -> bytes:
+        layout = _layout(len(self.gains), len(self.steps), len(self.mean))
+        parts = (getattr(self, name).astype(dtype) for name, dtype, _ in layout)
+        return b"".join(part.tobytes() for part in parts)
+
+    @classmethod
+    def from_bytes(cls, data: memoryview, rows: int, axes: np.ndarray) -> "Codes | None":
+        """Without a copy. `None` if the length is not that of so many rows."""
+        layout = _layout(rows, *axes.shape)
+        if len(data) != sum(
+            np.dtype(dtype).itemsize * math.prod(shape) for _, dtype, shape in layout
+        ):
+            return None
+        arrays, start = {}, 0
+        for name, dtype, shape in layout:
+            arrays[name] = np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape)
+            start += arrays[name].nbytes
+        return cls(**arrays)
+
     def coarse(self, query: Query) -> np.ndarray:
         """(N,) estimates of the cosines, without the residuals' share."""
         weights = query.coordinates * self.steps
@@ -98,6 +118,17 @@ class Codes:
             against = np.bitwise_count(opposed & plane).sum(axis=1, dtype=np.int32)
             product += (int(np.bitwise_count(plane).sum()) - 2 * against) << bit
         return product * query.step * self.gains[rows]
+
+
+def _layout(rows: int, axes: int, dim: int) -> list[tuple[str, str, tuple[int, ...]]]:
+    return [
+        ("signs", "<u8", (rows, -(-dim // 64))),
+        ("mean", "<f4", (dim,)),
+        ("steps", "<f4", (axes,)),
+        ("gains", "<f4", (rows,)),
+        ("checksums", "<u4", (rows,)),
+        ("coordinates", "i1", (rows, axes)),
+    ]
 
 
 def _rotated(rows: np.ndarray) -> np.ndarray:

@@ -6,10 +6,8 @@ that it was made with. So it is right or it is not found, whatever has happened 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import fields
 
 import numpy as np
-import safetensors.numpy
 import xxhash
 
 from featstore.errors import StoreError
@@ -18,7 +16,7 @@ from featstore.prefetch import read_ahead
 from featstore.storage.folder import Folder
 from featstore.store import Store, StoredSlide, search_cache
 
-_VERSION = 1  # goes up when `Codes` mean something else
+_VERSION = 2  # goes up when `Codes` mean something else
 _AXES = "axes"
 _SAMPLE_SLIDES, _SAMPLE_ROWS = 128, 8192
 _SEAL_BYTES = 8
@@ -53,13 +51,15 @@ class Index:
 
     def codes(self, slide: StoredSlide) -> Codes:
         """From the slide's entry. If that is missing or damaged, they are made again."""
-        if self.saved and (arrays := self._read(self._entry(slide), self.digest)):
-            return Codes(**arrays)
+        if self.saved:
+            data = self._read(self._entry(slide), self.digest)
+            if codes := Codes.from_bytes(data, len(slide), self.axes):
+                return codes
         codes = Codes.of(slide.array(self._name), self.axes)
         if self.saved:
             with self._writing() as writable, suppress(StoreError):
                 if writable and self._is_current(slide):
-                    self._save(slide, codes)
+                    self._write(self._entry(slide), codes.to_bytes(), self.digest)
         return codes
 
     def _entry(self, slide: StoredSlide) -> str:
@@ -69,25 +69,29 @@ class Index:
 
     def _look(self) -> None:
         self._entries = set()
-        if isinstance(self.files, Folder) and (found := self._read(_AXES, _VERSION)):
-            self._use(found)
+        if isinstance(self.files, Folder) and self._use(self._read(_AXES, _VERSION)):
             self._entries = set(self.files.children(self._folder)) - {_AXES}
 
     def _outgrown(self) -> bool:
         """Axes that were fitted to less than half of the rows may miss kinds of tissue."""
-        dim = self._store.space.sets[self._name].dim
-        return self.axes.shape[1] != dim or sum(map(len, self._slides)) > 2 * self._fitted_rows
+        return sum(map(len, self._slides)) > 2 * self._fitted_rows
 
-    def _use(self, fitted: dict[str, np.ndarray]) -> None:
-        self.axes, self._fitted_rows = fitted["axes"], int(fitted["rows"][0])
-        self.digest = xxhash.xxh3_64_intdigest(self.axes.tobytes(), _VERSION)
+    def _use(self, fitted: bytes | memoryview) -> bool:
+        """`fitted` has the number of rows that the store had then, in 8 bytes, and the axes."""
+        dim = self._slides[0].space.sets[self._name].dim
+        if len(fitted) <= 8 or (len(fitted) - 8) % (4 * dim):
+            return False
+        self._fitted_rows = int.from_bytes(fitted[:8], "little")
+        self.axes = np.frombuffer(fitted, "<f4", offset=8).reshape(-1, dim)
+        self.digest = xxhash.xxh3_64_intdigest(fitted, _VERSION)
+        return True
 
-    def _fit(self, slides: Sequence[StoredSlide]) -> dict[str, np.ndarray]:
+    def _fit(self, slides: Sequence[StoredSlide]) -> bytes:
         chosen = slides[:: -(-len(slides) // _SAMPLE_SLIDES)]
         each = _SAMPLE_ROWS // len(chosen)
         sample = [s.array(self._name)[:: -(-len(s) // each)].copy() for s in chosen]
-        rows = np.array([sum(map(len, slides))])
-        return {"axes": principal_axes(np.concatenate(sample)), "rows": rows}
+        axes = principal_axes(np.concatenate(sample)).astype("<f4")
+        return sum(map(len, slides)).to_bytes(8, "little") + axes.tobytes()
 
     def _build(self, log: Callable[[str], None]) -> bool:
         self._look()  # another search may have built it meanwhile
@@ -107,7 +111,7 @@ class Index:
             log(f"Indexing {rows:,} rows of {self._name} in {self._store.name}. This is done once.")
         coded = read_ahead(lambda s: Codes.of(s.array(self._name), self.axes), missing, 2)
         for slide, codes in zip(missing, coded, strict=True):
-            self._save(slide, codes)
+            self._write(self._entry(slide), codes.to_bytes(), self.digest)
         return True
 
     def _is_current(self, slide: StoredSlide) -> bool:
@@ -127,20 +131,15 @@ class Index:
                     writable = held.enter_context(search_cache.claim(self.files))
             yield writable
 
-    def _save(self, slide: StoredSlide, codes: Codes) -> None:
-        arrays = {field.name: getattr(codes, field.name) for field in fields(codes)}
-        self._write(self._entry(slide), arrays, self.digest)
-
-    def _write(self, entry: str, arrays: dict[str, np.ndarray], seed: int) -> None:
-        data = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()})
+    def _write(self, entry: str, data: bytes, seed: int) -> None:
         self.files.replace(f"{self._folder}/{entry}", data + _seal(entry, data, seed))
 
-    def _read(self, entry: str, seed: int) -> dict[str, np.ndarray] | None:
-        sealed = self.files.read(f"{self._folder}/{entry}") or b""
+    def _read(self, entry: str, seed: int) -> memoryview:
+        """Empty if the entry is missing or its seal is broken."""
+        sealed = memoryview(self.files.read(f"{self._folder}/{entry}") or b"")
         data = sealed[:-_SEAL_BYTES]
-        whole = sealed[-_SEAL_BYTES:] == _seal(entry, data, seed)
-        return safetensors.numpy.load(data) if whole else None
+        return data if sealed[-_SEAL_BYTES:] == _seal(entry, data, seed) else data[:0]
 
 
-def _seal(entry: str, data: bytes, seed: int) -> bytes:
+def _seal(entry: str, data: bytes | memoryview, seed: int) -> bytes:
     return xxhash.xxh3_64_digest(data, xxhash.xxh3_64_intdigest(entry.encode(), seed))
