@@ -1,7 +1,7 @@
 """What the store and any label tables say of each slide: its patient, site, origin and labels."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,10 +44,11 @@ class Metadata:
     labels: dict[str, dict[str, str]]
 
 
-def read_metadata(store: Store, options: TableOptions) -> Metadata:
+def read_metadata(store: Store, options: TableOptions, others: Iterable[str] = ()) -> Metadata:
     """Without a `target`, the labels are the first six columns that have 2 to 12 values.
 
-    Without tables, those of a pack are read.
+    Without tables, those of a pack are read. `others` are slides that may lie elsewhere,
+    whose patients are wanted too.
     """
     has_table = LABELS in store.attachments and Path(store.location).exists()
     if has_table and not table_paths(options.labels):
@@ -66,6 +67,7 @@ def read_metadata(store: Store, options: TableOptions) -> Metadata:
                 "slides to patients with --slide-table."
             )
         patients, sites = joined.patients, _values(joined.all_rows, "site")
+        patients = join(sorted({*others} - {*ids}), tables, {}, {}).patients | patients
         labels = _labels(joined, headings, chosen=bool(options.target))
     elif options.target or options.site_column or table_paths(options.slide_table):
         raise SettingsError("--target, --site-column and --slide-table need --labels.")

@@ -23,7 +23,7 @@ from featstore.exchange import pack
 from featstore.slides.discovery import SlideSource
 from featstore.tables.csv_files import read_csv
 from featstore_cli.workflows.viewer import view
-from featstore_heads import score
+from featstore_heads import score, train
 from tests import synthetic
 from tests.explore.lab import ODD, centers, commit, is_marked
 from tests.stores import make_store, run
@@ -202,3 +202,34 @@ def test_the_command(lab, model, tmp_path):
     assert "another --port" in taken.stderr
     make_store(tmp_path / "other", {"a": 1})
     assert "differs" in run("view", tmp_path / "other", "--model", model, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "column", "label"),
+    [
+        ({"target": "age", "task": "regression"}, "prediction", 45),
+        ({"time": "age", "event": "dead"}, "risk", 1),
+        ({"target": "grade", "head": "attention", "epochs": 1}, "probability", 3),
+        ({"target": "grade", "positive": ["2", "3"]}, "probability", 3),
+    ],
+)
+def test_other_kinds_of_model(lab, tmp_path, options, column, label):
+    ids = sorted(open_store(lab / "lab.zarr"), key=lambda name: "s01" if name == ODD else name)
+    lines = [f"{name},p{n},{40 + n},{int(n % 4 > 0)},{n % 3 + 1}" for n, name in enumerate(ids)]
+    (tmp_path / "t.csv").write_text("\n".join(["slide,patient,age,dead,grade", *lines]))
+    table = {"labels": tmp_path / "t.csv"}
+    model = train(lab / "lab.zarr", out=tmp_path / "m", folds=3, **table, **options).model
+    expected = next(
+        r
+        for r in score(model, lab / "lab.zarr", out=tmp_path / "s.csv").rows
+        if r["slide"] == "s05"
+    )
+    with view(lab / "lab.zarr", model=model, **table) as viewer:
+        own = Client(viewer.url)
+        entry, layers = own.slides()["s05"], own.api("layers", slide="s05")["layers"]
+    assert entry["score"] == pytest.approx(expected[column]) and float(entry["label"]) == label
+    assert ("Attention, 10×" in [layer["name"] for layer in layers]) == ("head" in options)
+    if column == "probability":
+        assert entry["wrong"] == ("3" not in expected["call"])
+    else:
+        assert entry["error"] == (abs(entry["score"] - 45) if column == "prediction" else None)

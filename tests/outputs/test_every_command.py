@@ -40,8 +40,8 @@ OUTPUTS = {
     ("score", "out"): (SCORE + " --out {}.csv", ["x.csv", "x.report.html"]),
     ("score", "locations"): (SCORE + " --out o.csv --locations {}.csv", ["x.csv"]),
     ("score", "heatmaps"): (
-        SCORE + " --out o.csv --heatmaps {}",
-        ["x/n003-0.geojson", "x/n003-0.png"],
+        SCORE + " --out o.csv --slides slides --heatmaps {}",
+        ["x/n003-0.geojson", "x/n003-0.png", "x/sets/n003-0.png", "x/galleries/cohort.png"],
     ),
     ("search", "out"): (
         "search n.zarr --slide n003-0 --row 0 --slides slides --out {}.png",
@@ -68,7 +68,7 @@ INPUTS = {
     "extract": "slides manifest annotations stain_target like encoder",
     "annotate": "folder",
     "train": "stores labels slide_table folds_from key",
-    "score": "model stores labels slide_table key",
+    "score": "model stores labels slide_table key slides",
     "qc": "store labels slide_table slides",
     "view": "store model slides labels slide_table",
     "search": "stores slides",

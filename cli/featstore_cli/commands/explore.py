@@ -9,16 +9,18 @@ import click
 
 from featstore.text import some
 from featstore_cli.commands.heads import sheet_option, slide_table_option
-from featstore_cli.commands.output import count, json_option, print_json, say
+from featstore_cli.commands.output import (
+    count,
+    json_option,
+    print_json,
+    say,
+    say_not_found,
+    slides_option,
+)
 
 _set = click.option(
     "--set", "feature_set", metavar="NAME", help="The feature set. [default: 10x, or the last]"
 )
-
-
-def slides_option(purpose: str) -> Any:
-    text = f"A folder with the slide files, {purpose}. May be repeated."
-    return click.option("--slides", metavar="DIR", multiple=True, help=text)
 
 
 def _tables(command: Callable[..., None]) -> Callable[..., None]:
@@ -41,14 +43,6 @@ def _tables(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(options):
         command = option(command)
     return command
-
-
-def say_not_found(slides: list[str]) -> None:
-    if slides:
-        say(
-            f"No file under --slides has the content of {count(len(slides), 'slide')} "
-            f"({some(slides, 3)})."
-        )
 
 
 @click.command()

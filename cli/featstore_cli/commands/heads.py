@@ -5,7 +5,14 @@ from typing import Any
 
 import click
 
-from featstore_cli.commands.output import count, json_option, print_json, say
+from featstore_cli.commands.output import (
+    count,
+    json_option,
+    print_json,
+    say,
+    say_not_found,
+    slides_option,
+)
 
 _TABLE_OPTIONS = (
     ("--slide-column", "COLUMN", "The column of slide ids, if not slide, slide_id or filename."),
@@ -173,14 +180,23 @@ def train(stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
     help="Your word that these patients were not in training, where that cannot be checked.",
 )
 @click.option("--heatmaps", metavar="DIR", help="Write a PNG and QuPath GeoJSON per slide.")
+@slides_option("for large heatmaps and galleries of patches")
 @click.option("--locations", metavar="FILE.csv", help="Write every location's scores.")
 @json_option
-def score(model: str, stores: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def score(
+    model: str, stores: tuple[str, ...], slides: tuple[str, ...], as_json: bool, **options: Any
+) -> None:
     """Score slides with a trained model."""
     import featstore_heads
     from featstore_cli.commands.results import say_results
 
-    result = featstore_heads.score(model, stores, log=say, **options)
+    figures = None
+    if slides:
+        from featstore_cli.workflows.figures.heatmaps import SlideFigures
+
+        figures = SlideFigures(slides)
+    result = featstore_heads.score(model, stores, figures=figures, log=say, **options)
+    say_not_found(figures.not_found if figures else [])
     found = result.to_json()
     if result.validation:
         say_results(result.validation)

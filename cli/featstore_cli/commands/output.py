@@ -33,3 +33,16 @@ def say_removed(slides: list[str]) -> None:
             f"{count(len(slides), 'slide')} left out ({some(slides, 3)}), since they or their "
             "patients were removed from the store. --restore brings them back."
         )
+
+
+def slides_option(purpose: str) -> Any:
+    text = f"A folder with the slide files, {purpose}. May be repeated."
+    return click.option("--slides", metavar="DIR", multiple=True, help=text)
+
+
+def say_not_found(slides: list[str]) -> None:
+    if slides:
+        say(
+            f"No file under --slides has the content of {count(len(slides), 'slide')} "
+            f"({some(slides, 3)})."
+        )

@@ -45,6 +45,24 @@ def cell_size(slide: StoredSlide, centers: np.ndarray) -> np.ndarray:
     return np.full(2, step) if side.min() / 8 <= step <= side.max() * 4 else side
 
 
+def owners(centers: np.ndarray, cell: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """(H, W): the row whose cell covers each pixel of a picture, or -1. All are in its pixels."""
+    starts = (centers - cell / 2).round().astype(int)
+    ends = np.maximum((centers + cell / 2).round().astype(int), starts + 1)
+    owner = np.full(size[::-1], -1, np.int32)
+    for row, (left, top, right, bottom) in enumerate(np.hstack([starts, ends]).clip(0).tolist()):
+        owner[top:bottom, left:right] = row
+    return owner
+
+
+def overlaid(
+    ground: Image.Image, owner: np.ndarray, rgb: np.ndarray, opacity: float = _OPACITY
+) -> Image.Image:
+    """The picture under each row's colour, from (N, 3) `rgb`."""
+    covered = Image.fromarray((owner >= 0) * np.uint8(round(255 * opacity)))
+    return Image.composite(Image.fromarray(rgb.take(owner, axis=0)), ground, covered)
+
+
 def panels(
     slide: StoredSlide,
     rows: Selection,
@@ -84,15 +102,9 @@ def panels(
     heat = {}
     for sets, cell in cells.items():
         chosen = centers[sets][rows.grids[sets]]
-        starts = ((chosen - cell / 2 - low) * zoom).round().astype(int)
-        ends = np.maximum(((chosen + cell / 2 - low) * zoom).round().astype(int), starts + 1)
-        owner = np.full((height, width), -1)
-        for row, (left, top, right, bottom) in enumerate(np.hstack([starts, ends]).tolist()):
-            owner[top:bottom, left:right] = row
-        covered = Image.fromarray(np.where(owner >= 0, round(255 * _OPACITY), 0).astype(np.uint8))
+        owner = owners((chosen - low) * zoom, cell * zoom, (width, height))
         for name in values.keys() & {*sets, ENSEMBLE}:
-            painted = Image.fromarray(colours(values[name], centre).take(owner, axis=0))
-            heat[name] = Image.composite(painted, Image.fromarray(ground), covered)
+            heat[name] = overlaid(Image.fromarray(ground), owner, colours(values[name], centre))
     return pictures | {name: heat[name] for name in values}
 
 

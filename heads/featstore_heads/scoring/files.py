@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from featstore.errors import SettingsError
@@ -24,6 +24,7 @@ from featstore_heads import tables
 from featstore_heads.report import heatmap
 from featstore_heads.scoring import locations
 from featstore_heads.scoring.ensemble import Scored
+from featstore_heads.scoring.heatmaps import Figures, heatmaps
 from featstore_heads.settings import PathLike
 from featstore_heads.tasks import Task
 
@@ -39,6 +40,8 @@ _LOCATIONS = OutputKind(
 )
 _REPORT = text_kind("a validation report", r"default-src 'none'.*<title>External validation")
 _HEATMAPS = {"png": heatmap.SHEET, "geojson": locations.GEOJSON}
+_FIGURES = ("sets/{}.png", "galleries/slides/{}.png")
+_COHORT_GALLERY = "galleries/cohort.png"
 _WRITERS = 4
 
 
@@ -47,6 +50,7 @@ class ScoreFiles:
     scores: Path
     locations: Path | None = None
     heatmaps: Path | None = None
+    figures: Figures | None = field(default=None, kw_only=True)
 
     @classmethod
     def at(cls, out: PathLike, *others: PathLike | None) -> "ScoreFiles":
@@ -78,9 +82,17 @@ class ScoreFiles:
             check_file(path, option, kind)
         if self.heatmaps:
             check_folder(self.heatmaps, "--heatmaps")
-            for key in map(slide_key, slides):
+            keys = list(map(slide_key, slides))
+            for key in keys:
                 for suffix, kind in _HEATMAPS.items():
                     kind.check(self.heatmaps / f"{key}.{suffix}", "--heatmaps")
+            names = list(_figure_names(keys)) if self.figures else []
+            for folder in {(self.heatmaps / name).parent for name in names}:
+                check_folder(folder, "--heatmaps")
+            for name in names:
+                heatmap.SHEET.check(self.heatmaps / name, "--heatmaps")
+        elif self.figures:
+            raise SettingsError("--slides is for large heatmaps, so it needs --heatmaps.")
 
     @contextmanager
     def open(
@@ -124,11 +136,15 @@ class ScoreFiles:
                 if not slide.has_positions:
                     return
                 key = slide_key(slide.id)
-                page = locations.picture(slide, scored, task)
+                sheet = locations.picture(slide, scored, task)
+                pages = {"{}.png": sheet}
+                if self.figures and (drawn := self.figures.of_slide(slide, heatmaps(scored, task))):
+                    pages = {"{}.png": drawn[0], _FIGURES[0]: sheet, _FIGURES[1]: drawn[1]}
                 squares = locations.geojson(slide, scored, task)
 
                 def write() -> None:
-                    batch.write(f"{key}.png", heatmap.png(page))
+                    for name, page in pages.items():
+                        batch.write(name.format(key), heatmap.png(page))
                     batch.write(f"{key}.geojson", squares)
 
                 pending.append(pool.submit(write))
@@ -138,10 +154,18 @@ class ScoreFiles:
             yield add
             for writing in pending:
                 writing.result()
+            if self.figures and (gallery := self.figures.of_cohort()):
+                batch.write(_COHORT_GALLERY, heatmap.png(gallery))
             keys = {slide_key(slide) for slide in (*slides, *self._earlier_slides())}
+            batch.remove(_figure_names(keys), heatmap.SHEET)
             for suffix, kind in _HEATMAPS.items():
                 batch.remove((f"{key}.{suffix}" for key in keys), kind)
 
     def _earlier_slides(self) -> Iterator[str]:
         with suppress(OSError, ValueError, csv.Error):
             yield from filter(str.strip, (row["slide"] for row in read_csv(self.scores)))
+
+
+def _figure_names(keys: Iterable[str]) -> Iterator[str]:
+    yield _COHORT_GALLERY
+    yield from (name.format(key) for key in keys for name in _FIGURES)

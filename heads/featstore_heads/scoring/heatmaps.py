@@ -1,9 +1,12 @@
 """A scored slide's heatmaps as arrays, for whoever draws them."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
+from PIL.Image import Image
 
+from featstore.store import StoredSlide
 from featstore.text import capitalised
 from featstore_heads.outcomes import mean
 from featstore_heads.scoring.ensemble import Scored
@@ -45,6 +48,21 @@ class Heatmaps:
         return next(iter(self.layers.values()))
 
 
+class Figures(Protocol):
+    """Draws what needs the slides themselves, which the heads never read."""
+
+    def of_slide(self, slide: StoredSlide, found: Heatmaps) -> tuple[Image, Image] | None:
+        """A large heatmap and a gallery, if the slide is at hand."""
+
+    def of_cohort(self) -> Image | None:
+        """A gallery of all slides so far."""
+
+
+def warning(scored: Scored, task: Task) -> str | None:
+    unlike = f"This slide is unlike the training slides. Its {task.plural} may not be reliable."
+    return unlike if scored.distance > 1 else None
+
+
 def heatmaps(scored: Scored, task: Task) -> Heatmaps:
     """The ensemble and each set. With several grids, each grid's mean stands for the ensemble."""
     outcome = scored.outcome
@@ -59,11 +77,10 @@ def heatmaps(scored: Scored, task: Task) -> Heatmaps:
             layers[name] = ScoredRows(sets, rows, mean(values.values()))
         for name, own in values.items():
             layers[name] = ScoredRows((name,), rows, own)
-    unlike = f"This slide is unlike the training slides. Its {task.plural} may not be reliable."
     title, scale = capitalised(task.title(shown)), task.colour_scale(scored.decision)
     attention = {
         name: ScoredRows((name,), outcome.rows.of(name), weights * len(weights))
         for name, weights in outcome.attention.items()
     }
     score = float(outcome.pooled[ENSEMBLE][shown])
-    return Heatmaps(title, score, scale, layers, attention, unlike if scored.distance > 1 else None)
+    return Heatmaps(title, score, scale, layers, attention, warning(scored, task))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from featstore_heads.scoring.external import (
     validate,
 )
 from featstore_heads.scoring.files import ScoreFiles
+from featstore_heads.scoring.heatmaps import Figures
 from featstore_heads.scoring.overlap import Overlap, find_overlap
 from featstore_heads.scoring.region_rule import choose_rule, refusal
 from featstore_heads.settings import AUTO, Log, PathLike, silent
@@ -121,6 +122,7 @@ def score(
     key: KeyFiles | None = None,
     independent: bool = False,
     heatmaps: PathLike | None = None,
+    figures: Figures | None = None,
     locations: PathLike | None = None,
     head: Head | None = None,
     log: Log = silent,
@@ -162,6 +164,9 @@ def score(
         Take patients who cannot be checked against training for other people.
     heatmaps
         A folder for a PNG and a QuPath GeoJSON file per slide.
+    figures
+        Draws large heatmaps and galleries there, as `SlideFigures(folder)` of
+        `featstore_cli.workflows.figures.heatmaps` does from the slide files.
     locations
         A CSV file for every location's scores.
     head
@@ -181,7 +186,7 @@ def score(
         require_same_features(saved, store, manifest.sets)
     damage: dict[str, str] = {}
     slides, empty = gather_slides(opened, damage)
-    files = ScoreFiles.at(out, locations, heatmaps)
+    files = replace(ScoreFiles.at(out, locations, heatmaps), figures=figures)
     labels, slide_table = table_paths(labels), table_paths(slide_table)
     places = [saved.location, *(store.location for store in opened)]
     files.check(slides, [*labels, *slide_table, *places], report=bool(labels))

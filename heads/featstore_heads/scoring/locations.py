@@ -14,6 +14,7 @@ from featstore_heads.data.selection import SetGroup
 from featstore_heads.outcomes import Outcome, mean
 from featstore_heads.report import heatmap
 from featstore_heads.scoring.ensemble import Scored
+from featstore_heads.scoring.heatmaps import warning
 from featstore_heads.settings import ENSEMBLE
 from featstore_heads.tasks import Task
 
@@ -26,7 +27,6 @@ GEOJSON = text_kind(
 )
 
 _PANEL_PX = 640
-_UNLIKE = "This slide is unlike the training slides. Its {} may not be reliable."
 
 
 def _columns(outcome: Outcome, sets: SetGroup, task: Task) -> dict[str, np.ndarray]:
@@ -86,8 +86,7 @@ def picture(slide: StoredSlide, scored: Scored, task: Task) -> Image.Image:
         key += f". White is {scale.centre_name}, {scale.text(scale.centre)}"
     if outcome.attention:
         key += ". Attention is red above an equal share"
-    warning = _UNLIKE.format(task.plural) if scored.distance > 1 else None
-    return heatmap.sheet(panels, captions, key, centre, warning, scale.ends)
+    return heatmap.sheet(panels, captions, key, centre, warning(scored, task), scale.ends)
 
 
 def geojson(slide: StoredSlide, scored: Scored, task: Task) -> bytes:

@@ -1,10 +1,13 @@
 """A model on single slides of one store, with the results that `score` gives, and no files."""
 
 import csv
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from featstore.errors import FeatstoreError
 from featstore.identity.keys import Keys
@@ -23,6 +26,7 @@ from featstore_heads.scoring.heatmaps import Heatmaps, heatmaps
 from featstore_heads.scoring.overlap import find_overlap
 from featstore_heads.scoring.region_rule import choose_rule, refusal
 from featstore_heads.settings import AUTO, ENSEMBLE, PathLike
+from featstore_heads.tasks.regression import Regression
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class SlideScore:
     """
 
     score: float
+    score_text: str
     call: str | None
     seen: str | None
     error: float | None
@@ -54,7 +59,7 @@ class Scorer:
     @property
     def target(self) -> str:
         """The column of labels to show beside the scores."""
-        return self._manifest.settings.target
+        return self._manifest.settings.event or self._manifest.settings.target
 
     @property
     def title(self) -> str:
@@ -63,7 +68,7 @@ class Scorer:
         return "Highest class probability" if many else capitalised(task.title(task.outputs - 1))
 
     def trained_labels(self) -> dict[str, str]:
-        return self._predictions("label")
+        return self._predictions("event" if self._manifest.settings.event else "label")
 
     def trained_sites(self) -> dict[str, str]:
         return self._predictions("site")
@@ -80,11 +85,15 @@ class Scorer:
         return {}
 
     def recognise(self, patients: Mapping[str, str], origins: Mapping[str, str]) -> None:
-        """Find the slides and patients that training had. This comes before any `score`."""
+        """Find the slides and patients that training had. This comes before any `score`.
+
+        `patients` may also name those of training slides that are not in the store.
+        """
+        absent = {slide: own for slide, own in patients.items() if slide not in self._slides}
         keys, sets = Keys(None, [self.model.location, self._store.location]), self._manifest.sets
         identities = identify(self._slides, sets, patients, origins, keys)
         self._overlaps = find_overlap(
-            self.model.roster, sets, self._slides, identities, {}, keys, independent=False
+            self.model.roster, sets, self._slides, identities, absent, keys, independent=False
         )
 
     def score(self, slide: StoredSlide, label: str | None) -> tuple[SlideScore, Heatmaps]:
@@ -101,8 +110,21 @@ class Scorer:
         overlap = self._overlaps[slide.id]
         scored = self._ensemble.score(slide, rule, rows, overlap.seen, overlap.folds)
         cells = task.score_cells(scored.outcome.pooled, scored.decision)
-        score, call, error, wrong = cells[task.column], cells.get("call"), None, None
-        if label and (key := class_key(label)) in (keys := [*map(class_key, task.classes)]):
-            error = 1 - float(scored.outcome.pooled[ENSEMBLE][keys.index(key)])
-            wrong = key != class_key(call or "")
-        return SlideScore(score, call, scored.seen, error, wrong), heatmaps(scored, task)
+        found, call = heatmaps(scored, task), cells.get("call") or cells.get("risk_group")
+        error, wrong = self._error(scored.outcome.pooled[ENSEMBLE], call, label)
+        text = found.scale.text(found.score)
+        return SlideScore(found.score, text, call, scored.seen, error, wrong), found
+
+    def _error(
+        self, pooled: np.ndarray, call: str | None, label: str | None
+    ) -> tuple[float | None, bool | None]:
+        task = self._manifest.task
+        if label and isinstance(task, Regression):
+            with suppress(ValueError):
+                error = abs(float(pooled[0]) - float(label))
+                return (error if math.isfinite(error) else None), None
+        places = {name: place for place, name in enumerate(task.classes)} | dict(task.members)
+        place = {class_key(name): at for name, at in places.items()}.get(class_key(label or ""))
+        if task.outputs == 1 or place is None:
+            return None, None
+        return 1 - float(pooled[place]), task.classes[place] != call

@@ -2,11 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import Any
 
-from featstore.errors import FeatstoreError
+from cachetools import LRUCache
+
+from featstore.errors import FeatstoreError, StoreError
 from featstore.explore import Searcher
 from featstore.explore.listing import chosen_set
 from featstore.explore.metadata import TableOptions, read_metadata
@@ -18,7 +21,7 @@ from featstore_heads.scoring.heatmaps import Heatmaps
 from featstore_heads.scoring.on_demand import Scorer
 
 _SEARCH_MEMORY = 2**30
-_KEPT_HEATMAPS, _KEPT_SEARCHERS = 8, 2
+_KEPT_SCORES, _KEPT_SEARCHERS = 20_000_000, 2
 
 
 class _Stopped(Exception):
@@ -35,7 +38,8 @@ class Cohort:
         self.default_set = chosen_set(store)
         if scorer and table_paths(tables.labels) and not tables.target:
             tables = replace(tables, target=scorer.target)
-        metadata = read_metadata(store, tables)
+        trained = [member.id for member in scorer.model.roster.slides] if scorer else []
+        metadata = read_metadata(store, tables, trained)
         sites, columns = metadata.sites, metadata.labels
         if scorer:
             scorer.recognise(metadata.patients, slide_origins([store])[0])
@@ -59,7 +63,8 @@ class Cohort:
         self._status: str | None = "Starting"
         self._problems: list[str] = []
         self._stop = threading.Event()
-        self._heatmaps = lru_cache(_KEPT_HEATMAPS)(self._score)
+        self._kept: LRUCache = LRUCache(_KEPT_SCORES, lambda h: len(h.main.rows) * len(h.layers))
+        self._keeping = threading.Lock()
         self.searcher = lru_cache(_KEPT_SEARCHERS)(self._new_searcher)
         self._thread = threading.Thread(target=self._work, name="viewer", daemon=True)
 
@@ -92,16 +97,22 @@ class Cohort:
         """`None` without a model, or if the slide cannot be scored. Its entry then says why."""
         if not (self.scorer and len(slide)):
             return None
-        return self._heatmaps(slide.id, slide.record.content(slide.feature_sets))
+        key = slide.id, slide.record.content(slide.feature_sets)
+        with self._keeping:
+            found = self._kept.get(key)
+        if found is None and (found := self._score(slide)):
+            with self._keeping, suppress(ValueError):  # it alone is too large to keep
+                self._kept[key] = found
+        return found
 
-    def _score(self, slide_id: str, _content: str | None = None) -> Heatmaps | None:
+    def _score(self, slide: StoredSlide) -> Heatmaps | None:
         assert self.scorer
-        label, heatmaps = self._entries.get(slide_id, {}).get("label"), None
         try:
-            score, heatmaps = self.scorer.score(self.slide(slide_id), label)
-            self._note(slide_id, **asdict(score), warning=heatmaps.warning)
+            score, heatmaps = self.scorer.score(slide, self.entry(slide).get("label"))
         except FeatstoreError as error:
-            self._note(slide_id, warning=str(error))
+            self._note(slide.id, warning=str(error))
+            return None
+        self._note(slide.id, **asdict(score), warning=heatmaps.warning)
         return heatmaps
 
     def _note(self, slide_id: str, **facts: object) -> None:
@@ -130,8 +141,9 @@ class Cohort:
     def _score_all(self, ids: list[str]) -> None:
         for number, slide in enumerate(ids if self.scorer else (), start=1):
             self._progress(f"Scoring slide {number:,} of {len(ids):,}")
-            if "score" not in self._entries[slide]:
-                self._score(slide)
+            with suppress(StoreError):  # it was removed, or the check will flag it as damaged
+                if "score" not in self._entries[slide]:
+                    self.heatmaps(self.slide(slide))
 
     def _prepare_search(self, ids: list[str]) -> None:
         self._progress("Preparing the search")

@@ -1,5 +1,6 @@
 """What a heatmap can show: a model's scores, the similarity to one location, or quality."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -33,9 +34,14 @@ class Layer:
     mark: tuple[str, float] | None = None
     is_score: bool = False
 
+    @property
+    def digits(self) -> int:
+        """The decimals that tell values on its scale apart."""
+        return max(0, 2 - round(math.log10(self.high - self.low))) if self.high > self.low else 2
+
     def to_json(self) -> dict[str, Any]:
         described = {name: value for name, value in vars(self).items() if name != "values"}
-        return described | {"colours": self.colours.ravel().tolist()}
+        return described | {"colours": self.colours.ravel().tolist(), "digits": self.digits}
 
 
 def slide_layers(slide: StoredSlide, heatmaps: Heatmaps | None) -> list[Layer]:

@@ -71,7 +71,12 @@ class Routes:
                 for side, own in sorted(sizes.items(), reverse=True)
             ],
             "values": [
-                {"name": layer.name, "value": float(value), "is_score": layer.is_score}
+                {
+                    "name": layer.name,
+                    "value": float(value),
+                    "digits": layer.digits,
+                    "is_score": layer.is_score,
+                }
                 for layer, value in values
                 if np.isfinite(value)
             ],

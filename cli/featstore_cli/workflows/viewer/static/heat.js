@@ -38,6 +38,7 @@ export const HeatLayer = L.GridLayer.extend({
     const span = layer.high - layer.low || 1;
     this.grid = grid;
     this.values = layer.values;
+    this.digits = layer.digits;
     this.colours = new Uint32Array(grid.length);
     layer.values.forEach((value, row) => {
       const step = Math.round(255 * Math.min(1, Math.max(0, (value - layer.low) / span)));

@@ -35,7 +35,7 @@ export class Inspector {
       const ends = { Highest: rows.slice(0, count), Lowest: rows.slice(Math.max(count, rows.length - count)).reverse() };
       for (const [end, own] of Object.entries(ends)) {
         const links = [...own].map((row) =>
-          patchLink({ slide: slide.entry.id, set: layer.set, row }, `Row ${row}`, element("b", {}, figure(layer.values[row]))));
+          patchLink({ slide: slide.entry.id, set: layer.set, row }, `Row ${row}`, element("b", {}, figure(layer.values[row], layer.digits))));
         const heading = element("h3", {}, `${end} `, element("span", { className: "quiet" }, layer.name));
         if (links.length) parts.push(heading, element("div", { className: "patches", id: end.toLowerCase() }, ...links));
       }
@@ -75,8 +75,8 @@ export class Inspector {
     const { center, patches, values } = await json("location", place);
     const figures = (slide.source ? patches : []).map(({ scale, title, side }) =>
       element("figure", {}, picture(place, scale), element("b", {}, title), ` ${microns(side)}`));
-    const cells = (scores) => values.filter((own) => own.is_score === scores).map(({ name, value }) =>
-      element("span", {}, `${name} `, element("b", {}, figure(value))));
+    const cells = (scores) => values.filter((own) => own.is_score === scores).map(({ name, value, digits }) =>
+      element("span", {}, `${name} `, element("b", {}, figure(value, digits))));
     details.replaceChildren(
       element("div", { className: "patches", id: "scales" }, ...figures),
       element("p", { className: "values", id: "scores" }, ...cells(true)),

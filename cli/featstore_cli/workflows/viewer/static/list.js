@@ -1,6 +1,6 @@
 // The list of slides, with its filters.
 
-import { address, byId, element, figure, fill, link } from "./page.js";
+import { address, byId, element, fill, link } from "./page.js";
 
 const PAGE = 150;
 const MOST_CLASSES = 30; // more labels than this are measurements
@@ -117,7 +117,7 @@ export class SlideList {
           ...Object.keys(entry.flags).map((name) => element("span", { className: "flag" }, name)),
         ),
       );
-      row.querySelector("b").textContent = entry.score == null ? "" : figure(entry.score);
+      row.querySelector("b").textContent = entry.score_text ?? "";
     }
     return row;
   }

@@ -3,7 +3,7 @@
 import { Grid } from "./heat.js";
 import { Inspector } from "./inspector.js";
 import { SlideList } from "./list.js";
-import { Refusal, byId, element, figure, fill, floats, json, link } from "./page.js";
+import { Refusal, byId, element, fill, floats, json, link } from "./page.js";
 import { Stage } from "./stage.js";
 
 const [NONE, SIMILARITY] = ["None", "Similarity"];
@@ -106,7 +106,7 @@ function describe(entry) {
   const fact = (name, value) => value != null && element("span", {}, `${name} `, element("b", {}, value));
   const facts = [
     fact(cohort.target, entry.label),
-    entry.score != null && fact(slide.layers.find((layer) => layer.is_score)?.title ?? cohort.score, figure(entry.score)),
+    fact(slide.layers.find((layer) => layer.is_score)?.title ?? cohort.score, entry.score_text),
     fact("Call", entry.call),
     entry.seen && element("span", {}, SEEN[entry.seen]),
     fact("Site", entry.site),

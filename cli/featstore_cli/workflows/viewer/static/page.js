@@ -29,7 +29,7 @@ export const floats = async (...request) => new Float32Array(await (await ask(..
 /** The address of a slide, or of a location with `set` and `row`. */
 export const link = (place) => `#${new URLSearchParams(place)}`;
 
-export const figure = (value, digits = 2) => value.toFixed(Math.abs(value) >= 100 ? 0 : digits);
+export const figure = (value, digits = 2) => value.toFixed(Math.min(digits, 12)).replace("-", "−");
 
 export const microns = (length) => (length >= 1000 ? `${+(length / 1000).toFixed(2)} mm` : `${+length.toFixed(1)} µm`);
 

@@ -89,8 +89,8 @@ export class Stage {
       pen.fillStyle = `rgb(${layer.colours.slice(3 * step, 3 * step + 3)})`;
       pen.fillRect(step, 0, 1, 1);
     }
-    const white = layer.mark && `white is ${layer.mark[0]}, ${figure(layer.mark[1])}`;
-    const texts = [`${+figure(layer.low)}`, white, `${+figure(layer.high)}`];
+    const white = layer.mark && `white is ${layer.mark[0]}, ${figure(layer.mark[1], layer.digits)}`;
+    const texts = [figure(layer.low, layer.digits), white, figure(layer.high, layer.digits)];
     ticks.replaceChildren(...texts.map((text) => element("span", { className: text === white ? "quiet" : "" }, text)));
   }
 
@@ -134,7 +134,7 @@ export class Stage {
 
   #showValueAt({ lat, lng }) {
     const value = this.#heat?.values[this.#heat.grid.rowAt(lng, lat)];
-    this.#legendValue.textContent = Number.isFinite(value) ? figure(value) : "";
+    this.#legendValue.textContent = Number.isFinite(value) ? figure(value, this.#heat.digits) : "";
   }
 
   #drawBearings() {
