@@ -176,3 +176,14 @@ def test_comparing(lab):
     table.assign(ebv=table.status).to_csv(lab / "labels.csv", index=False)
     shell("compare", lab, slice(1, 2))
     assert not pd.read_csv(lab / "results/differences.csv").difference.any()
+
+
+def test_survival_screens_and_covariates(lab):
+    (lab / "small.toml").write_text("train = { folds = 3 }")
+    table = pd.read_csv(lab / "labels.csv")
+    more = {"os_days": range(100, 110), "os_event": 1, "age": range(60, 70), "stage": table.ebv}
+    table.assign(kras_mut=table.status, msi=table.status, **more).to_csv(lab / "clinical.csv")
+    shell("survival", lab)
+    shell("screens", lab)
+    assert len(pd.read_csv(lab / "risks.csv").risk) == 4
+    assert sorted(pd.read_csv(lab / "screen/screen.csv").target) == ["kras_mut", "msi"]

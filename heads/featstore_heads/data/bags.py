@@ -153,6 +153,11 @@ class Bags:
         return len(self._bags)
 
     @property
+    def values(self) -> np.ndarray:
+        """(B, 1) measurements, or (B, 2) times and events."""
+        return np.array([bag.value for bag in self._bags])
+
+    @property
     def slide_ids(self) -> list[str]:
         return [bag.slide.id for bag in self._bags]
 

@@ -60,8 +60,7 @@ def read_classes(
         _refuse_other_words(labels, rows.joined, role)
         refuse_measurement([class_key(label) for label in labels.values()], heading, column)
         if len(names) == 2 and not positive:
-            header = [name for table in rows.tables.all for name in table.header]
-            refuse_event(list(names.values()), heading, header, column)
+            refuse_event(list(names.values()), heading, rows.header, column)
         if positive and len(names) > 2:
             classes, members = against_the_rest(
                 names, positive_keys(names, positive, column), column

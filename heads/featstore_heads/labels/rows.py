@@ -26,6 +26,10 @@ class LabelRows:
     def heading(self, role: str) -> str:
         return self.tables.labels[0].columns[role]
 
+    @property
+    def header(self) -> list[str]:
+        return [name for table in self.tables.all for name in table.header]
+
     def column(self, role: str) -> str:
         """For messages."""
         return f"column {self.heading(role)!r} of {some(self.source.table)}"

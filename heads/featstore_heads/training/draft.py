@@ -15,13 +15,13 @@ from featstore.text import normalise
 
 PROGRESS = "progress"
 
-_TABLES = ("predictions.csv", "repeats.csv", "folds.csv", "covariates.csv")
+_TABLES = ("predictions.csv", "repeats.csv", "folds.csv", "covariate-predictions.csv")
 _TABLE = table_kind("a table that `train` wrote", "slide", "fold")
 _UNLISTED = {MANIFEST, *_TABLES, "metrics.json", "report.html"}  # not in a manifest's `files`
 
 
-def check_model_folder(out: Path, target: str) -> None:
-    """Refuses all but a new or empty folder, or a model of the same `target`."""
+def check_model_folder(out: Path, target: str, event: str | None = None) -> None:
+    """Refuses all but a new or empty folder, or a model of the same `target` and `event`."""
     folder = out.expanduser().resolve()
     if folder in (Path.cwd(), *Path.cwd().parents):
         raise ModelError(f"--out {out} holds the current folder. Give a new folder.")
@@ -34,10 +34,14 @@ def check_model_folder(out: Path, target: str) -> None:
             "Give --out a new folder."
         )
     settings = manifest.get("settings")
-    earlier = settings.get("target") if isinstance(settings, dict) else None
-    if normalise(str(earlier)) != normalise(target):
+    settings = settings if isinstance(settings, dict) else {}
+    earlier, wanted = (
+        " and ".join(repr(str(name).strip()) for name in columns if name is not None)
+        for columns in ((settings.get("target"), settings.get("event")), (target, event))
+    )
+    if normalise(earlier) != normalise(wanted):
         raise ModelError(
-            f"{out} is a model of {earlier!r}, not of {target!r}, so it is left as it is. "
+            f"{out} is a model of {earlier}, not of {wanted}, so it is left as it is. "
             "Give --out a new folder, or delete that model."
         )
     for name in _TABLES:
@@ -47,13 +51,13 @@ def check_model_folder(out: Path, target: str) -> None:
 class Draft:
     """A model in the making, in a hidden folder beside `out`. A killed run leaves it to resume."""
 
-    def __init__(self, out: Path, target: str) -> None:
-        self.name, self._target = str(out), target
+    def __init__(self, out: Path, target: str, event: str | None = None) -> None:
+        self.name, self._columns = str(out), (target, event)
         self.out = out.expanduser().resolve()
         self._work = self.out.parent / f".{self.out.name}.partial"
         self.root = self._work / "model"
         self.files = Folder(self.root)
-        check_model_folder(out, target)
+        check_model_folder(out, target, event)
 
     @contextmanager
     def open(self, job: str | None) -> Iterator[None]:
@@ -70,7 +74,7 @@ class Draft:
     def commit(self, documents: Mapping[str, bytes]) -> None:
         """Add the last files, and put the model in place. The user's own files in `out` stay."""
         self.files.write(documents)
-        check_model_folder(Path(self.name), self._target)
+        check_model_folder(Path(self.name), *self._columns)
         self.files.delete(PROGRESS)
         if self.out.exists():
             self.out.rename(self._work / "previous")

@@ -216,7 +216,7 @@ def train(
         source = source.model_copy(update={"target": None, "others": tuple(screened)})
         check_screen_folder(Path(out).expanduser())
     else:
-        draft = Draft(Path(out), kind.target)
+        draft = Draft(Path(out), kind.target, event)
     opened = open_stores(stores)
     study = assemble(
         opened,
@@ -288,7 +288,7 @@ def _finish(
     written = {}
     if covariates:
         joint = clinical.with_covariates(held_out, main.tested, covariates)
-        written["covariates.csv"] = clinical.clinical_rows(task, folds, joint)
+        written["covariate-predictions.csv"] = clinical.clinical_rows(task, folds, joint)
         compared = clinical.summarise(task, joint, covariates, settings.seed)
         results = results.model_copy(update={"clinical": compared})
     unsaved = {key: fitted.unsaved for key, fitted in fits.items() if fitted.unsaved}

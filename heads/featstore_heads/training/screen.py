@@ -24,6 +24,7 @@ from featstore_heads.labels.classes import class_key, class_names, named_keys, u
 from featstore_heads.labels.matching import read_classes
 from featstore_heads.labels.rows import LabelRows
 from featstore_heads.labels.source import role_of
+from featstore_heads.labels.targets import refuse_event
 from featstore_heads.outcomes import Outcome
 from featstore_heads.progress import Clock
 from featstore_heads.report.cautions import study_cautions
@@ -199,6 +200,7 @@ def _positive(rows: LabelRows, role: str) -> list[str]:
         return [names[key] for key in named]
     if len(names) != 2 or usual_positive(names):
         return []
+    refuse_event(list(names.values()), rows.heading(role), rows.header, rows.column(role))
     counts = Counter(map(class_key, cells))
     return [names[min(names, key=counts.__getitem__)]]
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ import featstore_heads
 from featstore.annotations import annotate
 from featstore.errors import FeatstoreError, SettingsError
 from featstore_cli.commands import main
-from featstore_heads import score
+from featstore_heads import Fit, Prediction, score
 from featstore_heads.comparison.models import compare_models
 from tests.heads import cohorts
 from tests.heads.tasks.conftest import OPTIONS, make, train
@@ -97,7 +98,7 @@ def test_models_are_compared_by_their_own_measure(models, clinic, kind, tmp_path
 
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_the_image_and_a_covariate_together_beat_each_alone(models, kind):
-    found, table = models[kind].results, pd.read_csv(models[kind].model / "covariates.csv")
+    found, table = models[kind].results, pd.read_csv(models[kind].model / "covariate-predictions.csv")
     values = {name: np.mean(by_fold(table, kind, name)) for name in found.clinical.models}
     for name, levels in found.clinical.models.items():
         assert levels["slide"].value == pytest.approx(values[name])
@@ -119,7 +120,7 @@ def test_a_test_folds_targets_have_no_part_in_its_scores(clinic, models, kind, h
     options = {"folds_from": models[kind].model, "covariate": "age", "head": head, "sets": "5x"}
     for name, labels in (("a", clinic.labels), ("b", tmp_path / "other.csv")):
         train(clinic, tmp_path / name, kind, labels=labels, **options)
-    a, b = (pd.read_csv(tmp_path / name / "covariates.csv") for name in "ab")
+    a, b = (pd.read_csv(tmp_path / name / "covariate-predictions.csv") for name in "ab")
     scores = ["image", "clinical", "both"]
     assert a[a.fold == 1][scores].equals(b[b.fold == 1][scores])
     assert not a[a.fold == 2][scores].equals(b[b.fold == 2][scores])
@@ -218,3 +219,34 @@ def test_several_classes_against_the_rest_carry_over_to_scoring(clinic, other_cl
     expected = [None] + [result.results.classes[row["stage"] in ("III", "IV")] for row in rows[1:]]
     assert [row["label"] for row in new.rows] == expected
     assert new.auc["ensemble"]["slide"] > 0.9
+
+
+def test_a_model_of_another_event_is_not_replaced(clinic, models):
+    with pytest.raises(FeatstoreError, match="is a model of 'days' and 'status', not of"):
+        train(clinic, models["survival"].model, "survival", event="grade")
+
+
+@each_task
+def test_features_that_say_nothing_give_chance_and_a_report(kind, tmp_path):
+    made = cohorts.make(tmp_path, range(9), draw=lambda _, rows, *__: np.ones((rows, 4)), rows=1)
+    table = [row | {"days": at, "status": 1, "size": at} for at, row in enumerate(made.table)]
+    cohorts.write_csv(made.labels, table)
+    result = train(made, tmp_path / "m", kind, folds=3, sets="5x")
+    assert result.results.estimates["5x"]["slide"].value == {"survival": 0.5, "regression": 0}[kind]
+    json.dumps(result.to_json(), allow_nan=False)
+    assert not re.search(r"[ >,](nan|inf)\b", result.report.read_text(encoding="utf-8"))
+
+
+def test_a_head_of_your_own_gets_the_measurements(clinic, tmp_path):
+    class LeastSquares:
+        name = "least squares"
+
+        def fit(self, train, validation, job):
+            means = np.stack([rows.mean(axis=0) for rows in train])
+            return Fit({"weight": np.linalg.lstsq(means, train.values - 50)[0]})
+
+        def load(self, tensors):
+            return lambda rows: Prediction(rows @ tensors["weight"] + 50)
+
+    result = train(clinic, tmp_path / "m", "regression", head=LeastSquares(), sets="5x")
+    assert result.pearson["ensemble"]["patient"] > 0.3

@@ -99,7 +99,7 @@ def _check_outputs(plan: Plan, root: Path, scales: list[str]) -> None:
             if method == "finetune":
                 check_folder(root / name / method, "--out")
             else:
-                check_model_folder(root / name / method, cohort.kind.target)
+                check_model_folder(root / name / method, cohort.kind.target, cohort.event)
 
 
 def _pretraining(plan: Plan) -> dict[str, Any]:
