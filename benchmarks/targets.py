@@ -93,8 +93,8 @@ def survival(data: Path, work: Path) -> None:
         times["theirs"] += time.process_time() - middle
         found.append(concordance_index_censored(targets[test, 1] > 0, targets[test, 0], risks)[0])
     print(
-        f"kidney, one repeat: ours {ours['c_index']['ensemble']['patient']:.3f}, with the search in "
-        f"{times['ours']:.2f} s and the whole command in {seconds:.1f} s; scikit-survival "
+        f"kidney, one repeat: ours {ours['c_index']['ensemble']['patient']:.3f}, with the search "
+        f"in {times['ours']:.2f} s and the whole command in {seconds:.1f} s; scikit-survival "
         f"{np.mean(found):.3f}, with the search in {times['theirs']:.1f} s"
     )
 

@@ -219,3 +219,15 @@ def test_models_on_other_folds_or_with_altered_predictions_are_refused(tmp_path)
     table = a.model / "predictions.csv"
     table.write_text("".join(table.read_text().splitlines(keepends=True)[:-1]))
     assert "missing or altered" in run(a.model, b.model, "--out", tmp_path / "out").stderr
+
+
+def test_an_experiment_on_survival(lab, tmp_path):
+    times = "".join(f"s{n},p{n},{n + 1},Dead\n" for n in range(6))
+    (lab / "times.csv").write_text(f"slide,patient,days,status\n{times}")
+    columns = '"times.csv"\ntime = "days"\nevent = "status"'
+    experiment = plan(lab, "survival", '"labels.csv"\ntarget = "dark"', columns)
+    assert "no classes for finetune" in run(experiment, "--out", tmp_path).stderr
+    experiment.write_text(experiment.read_text().replace('"finetune", "neighbor"', '"start"'))
+    found = json.loads(run(experiment, "--out", tmp_path, "--json").stdout)["c_index"]["toy"]
+    own = json.loads((tmp_path / "toy/start/metrics.json").read_text())["c_index"]
+    assert found["start"] == own

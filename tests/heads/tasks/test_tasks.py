@@ -98,7 +98,10 @@ def test_models_are_compared_by_their_own_measure(models, clinic, kind, tmp_path
 
 @pytest.mark.parametrize("kind", OPTIONS)
 def test_the_image_and_a_covariate_together_beat_each_alone(models, kind):
-    found, table = models[kind].results, pd.read_csv(models[kind].model / "covariate-predictions.csv")
+    found, table = (
+        models[kind].results,
+        pd.read_csv(models[kind].model / "covariate-predictions.csv"),
+    )
     values = {name: np.mean(by_fold(table, kind, name)) for name in found.clinical.models}
     for name, levels in found.clinical.models.items():
         assert levels["slide"].value == pytest.approx(values[name])
@@ -227,11 +230,13 @@ def test_a_model_of_another_event_is_not_replaced(clinic, models):
 
 
 @each_task
-def test_features_that_say_nothing_give_chance_and_a_report(kind, tmp_path):
-    made = cohorts.make(tmp_path, range(9), draw=lambda _, rows, *__: np.ones((rows, 4)), rows=1)
-    table = [row | {"days": at, "status": 1, "size": at} for at, row in enumerate(made.table)]
-    cohorts.write_csv(made.labels, table)
-    result = train(made, tmp_path / "m", kind, folds=3, sets="5x")
+def test_features_without_signal_or_coordinates_give_chance_and_a_report(kind, tmp_path):
+    store = featstore.create_store(tmp_path / "flat.zarr", encoder="synthetic", dims={"5x": 4})
+    for at in range(9):
+        store.add_slide(f"s{at}", centers=None, mpp=None, features={"5x": np.ones((at + 1, 4))})
+    table = [{"slide": f"s{at}", "days": at, "status": 1, "size": at} for at in range(9)]
+    made = cohorts.Synthetic(store, table, cohorts.write_csv(tmp_path / "t.csv", table))
+    result = train(made, tmp_path / "m", kind, folds=3, split_by="slide")
     assert result.results.estimates["5x"]["slide"].value == {"survival": 0.5, "regression": 0}[kind]
     json.dumps(result.to_json(), allow_nan=False)
     assert not re.search(r"[ >,](nan|inf)\b", result.report.read_text(encoding="utf-8"))
