@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Literal, Protocol
@@ -26,7 +26,7 @@ from featstore.pixels.grid import stride_um
 from featstore.pixels.inputs import SlidePaths, gather
 from featstore.pixels.settings import PathLike
 from featstore.slides.discovery import SlideSource
-from featstore.store import FeatureSpace, Store, StoreLike
+from featstore.store import FeatureSpace, SlideRecord, Store, StoreLike
 from featstore.store.compatibility import require_probe
 from featstore.store.creation import ensure_store, find_store
 from featstore.store.health import missing_sets
@@ -290,6 +290,12 @@ def _start(
     return store, held.enter_context(cluster_for(pipeline, store, device, workers, scheduler, stop))
 
 
+def _is_file_of(source: SlideSource, record: SlideRecord) -> bool:
+    with suppress(OSError):
+        return record.stamp == source.stamp() or record.fingerprint == source.fingerprint()
+    return False
+
+
 def _left_to_do(
     batch: Arrivals, store: Store, rules: Rules, tally: Tally
 ) -> tuple[list[SlideSource], Rules]:
@@ -298,8 +304,10 @@ def _left_to_do(
     Their rules come with them, completed by what the store holds now.
     """
     finished = {record.id: record for record in store.records(damage={})}
-    sources, named = batch.sources, {source.id for source in batch.sources}
-    others = {r.fingerprint: r.id for r in finished.values() if r.id not in named}
+    sources = batch.sources
+    new = any(source.id not in finished for source in sources)
+    named = {s.id for s in sources if new and s.id in finished and _is_file_of(s, finished[s.id])}
+    others = {r.fingerprint: r.id for r in finished.values() if new and r.id not in named}
     rules = replace(rules, redo=batch.resumed, others=others)
     for record in (finished[source.id] for source in sources if source.id in finished):
         if difference := rules.sampling_difference(record):

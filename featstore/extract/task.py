@@ -40,6 +40,10 @@ from featstore.store.regions import inside
 _NO_OUTLINES = "It has no usable outlines, which --regions-only needs."
 
 
+class _AlreadyStored(SlideError):
+    """The store has the file under another id."""
+
+
 class SlideTask:
     """Holds the slide's claim and its open file from `begin` until `close`."""
 
@@ -196,7 +200,8 @@ class SlideTask:
         if isinstance(error, StoreError | DeviceError):
             raise error  # a full disk, say: every other slide would fail too
         reason = reason_for(error)
-        self._store.note_failure(self._id, reason)
+        if not isinstance(error, _AlreadyStored):  # its note would outlast the slide that it names
+            self._store.note_failure(self._id, reason)
         # A library's own words may hold a path, so they are shown and not stored.
         detail = None if isinstance(error, SlideError | OSError) else f"({error})"
         message = " ".join(
@@ -298,7 +303,7 @@ class SlideTask:
         barring = withdrawals.barring(source.id, self._fingerprint, source.patient, None)
         withdrawals.admit(self._store.files, source.id, barring, restore=rules.restore)
         if other := rules.others.get(self._fingerprint):
-            raise SlideError(
+            raise _AlreadyStored(
                 f"The store already has this file as {other}. To give it the id {source.id}, "
                 "use `featstore rename`."
             )

@@ -160,6 +160,24 @@ def test_a_repair_keeps_the_other_sets(made, copy, part):
     assert_both(store, made)
 
 
+def test_ids_that_slip_by_a_row_make_no_copy_and_leave_no_note(made, copy, tmp_path):
+    store, slides = copy("first"), made / "slides"
+    rows = f"path,slide_id\n{slides / 'a.svs'},x\n{slides / 'b.svs'},a\n"
+    (tmp_path / "list.csv").write_text(rows)
+    assert "featstore rename" in quick([], store, manifest=tmp_path / "list.csv").errors["x"]
+    assert featstore.open_store(store).slide_ids == ["a", "b"] and not featstore.info(store).failed
+
+
+def test_a_removed_patients_failure_goes_when_the_manifest_names_it(made, copy, tmp_path):
+    store, table = copy("first"), tmp_path / "list.csv"
+    (tmp_path / "bad.svs").write_bytes(b"truncated")
+    table.write_text(f"path,patient\n{made / 'slides/a.svs'},P1\n{tmp_path / 'bad.svs'},P1\n")
+    assert list(quick([], store, manifest=table).errors) == ["bad"]
+    assert "slides bad." in remove(store, patients="P1").notes[0]
+    assert quick([], store, manifest=table).removed == ["a", "bad"]
+    assert not featstore.info(store).failed
+
+
 def test_a_rerun_knows_renamed_and_removed_slides(made, copy, tmp_path):
     store, slides = copy("first"), made / "slides"
     (tmp_path / "list.csv").write_text(f"path,slide_id\n{slides / 'a.svs'},x\n")
