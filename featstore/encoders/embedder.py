@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from featstore.encoders.device import Device, is_out_of_memory
-from featstore.encoders.encoder import FLOAT32, INT8, MIXED, Arithmetic, Encoder, Network
+from featstore.encoders.encoder import FLOAT32, INT8, MIXED, Arithmetic, Encoder, Network, Stage
 from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatureSpaceError
 from featstore.store.space import lowest_cosine
@@ -50,6 +50,7 @@ class Embedder:
         recipes = [encoder.recipe(MicronsPerPixel(1)) for encoder in encoders.values()]
         self._kinds = dict(zip(encoders, map(recipes.index, recipes), strict=True))
         self._networks: dict[tuple[int, Arithmetic], Network] = {}
+        self._stages: dict[tuple[int, Arithmetic], list[Stage]] = {}
         self._types = {
             name: _candidates(encoder, device, precision) for name, encoder in encoders.items()
         }
@@ -77,6 +78,24 @@ class Embedder:
         """Queue one batch. `keep` gets its embeddings, on the thread that computed them."""
         network = self._network(name, self._types[name][0])
         return self._pool.submit(lambda: keep(self._run(network, patches)))
+
+    def stages(self, name: str) -> list[Stage]:
+        """A dense set's network, in its present arithmetic."""
+        if (key := self._key(name, self._types[name][0])) not in self._stages:
+            self._stages[key] = self._encoders[name].stages(self.device.torch, key[1])
+        return self._stages[key]
+
+    def submit_tile(
+        self, run: Callable[[], np.ndarray], keep: Callable[[np.ndarray], None]
+    ) -> Future[None]:
+        """Like `submit`. Tiles start in turn, and on a GPU share the default stream."""
+
+        def timed() -> None:
+            with self._timed():
+                values = run()
+            keep(values)
+
+        return self._pool.submit(timed)
 
     def exactly(self, patches: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
         """Float32 embeddings of a few patches per set."""

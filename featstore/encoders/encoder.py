@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from featstore.encoders.device import Device
+from featstore.errors import SettingsError
 from featstore.store.records import Pretraining
 from featstore.store.space import Recipe
 from featstore.units import MicronsPerPixel
@@ -33,6 +34,18 @@ MIXED = Arithmetic(torch.uint8)
 """8-bit convolutions among float32 ones, whose rows stand in for those of float32."""
 
 
+class Stage(NamedTuple):
+    """Layers without padding, from (1, C, H, W) to the same. The first takes pixels of 0 to 255.
+
+    Output cell i reads the input from `stride * i + start` up to `stride * i + stop`.
+    """
+
+    run: Callable[[Tensor], Tensor]
+    stride: int
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Encoder(ABC):
     """Weights and the way to run them. It is pickled for Dask workers."""
@@ -46,6 +59,8 @@ class Encoder(ABC):
     """Whether its patches get stain normalisation unless the user says otherwise."""
     pretraining: Pretraining | None = None
     int8_ranges: dict[str, float] | None = None
+    dense: bool = False
+    """Whether it runs over a whole canvas, as `stages`."""
 
     @abstractmethod
     def recipe(self, mpp: MicronsPerPixel) -> Recipe:
@@ -58,6 +73,16 @@ class Encoder(ABC):
     @abstractmethod
     def to_bytes(self) -> bytes:
         """A weights file for a pack, which `load_encoders` reads. It names no slide or patient."""
+
+    def as_dense(self) -> Self:
+        raise SettingsError(
+            f"--dense is for the standard ResNet-50 on 224 px patches, not {self.name}. "
+            "Leave it out, or give this encoder a run of its own with --add."
+        )
+
+    def stages(self, device: torch.device, how: Arithmetic) -> list[Stage]:
+        """Only where `as_dense` succeeds."""
+        raise NotImplementedError
 
     def faster(self, device: Device) -> list[Arithmetic]:
         """What to try in place of float32, best first. Each is checked on real patches."""

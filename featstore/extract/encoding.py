@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ import torch
 from featstore.encoders.device import is_out_of_memory
 from featstore.encoders.embedder import Embedder
 from featstore.errors import FeatstoreError, SlideError
+from featstore.extract.dense import CPU_TILE, GPU_TILE, sweep
 from featstore.pixels.grid import spread_order
 from featstore.pixels.nesting import children
 from featstore.pixels.patches import PatchCutter, View, joined
@@ -112,9 +114,33 @@ class Feeder:
 
     def _fill(self, result: Rows, survey: Survey, advance: Callable[[int], None]) -> None:
         result.arithmetic = {name: self._embedder.arithmetic(name) for name in result.features}
+        dense = [name for name in result.features if self._space.sets[name].dense]
+        if patchwise := [name for name in result.features if name not in dense]:
+            self._fill_patches(result, patchwise, survey, advance)
+        else:
+            result.kept[:] = True
+        if dense:
+            self._fill_tiles(result, dense, survey, advance)
+
+    def _fill_tiles(
+        self, result: Rows, sets: list[str], survey: Survey, advance: Callable[[int], None]
+    ) -> None:
+        stages = {name: self._embedder.stages(name) for name in sets}
+        side = GPU_TILE if self._embedder.device.is_gpu else CPU_TILE
+        tiles = sweep(
+            stages, self._cutters[result.split], survey, result.centers, side, result.kept
+        )
+        with closing(tiles):
+            for (name, rows, tile), pixels in tiles:
+                submit = partial(self._embedder.submit_tile, partial(tile.run, pixels))
+                self._queue(result, name, rows, submit, advance)
+
+    def _fill_patches(
+        self, result: Rows, sets: list[str], survey: Survey, advance: Callable[[int], None]
+    ) -> None:
         cutter, rows = self._cutters[result.split], np.empty(0, np.int64)
         sharing: dict[View, list[str]] = {}
-        for name in result.features:
+        for name in sets:
             sharing.setdefault(cutter.views[name], []).append(name)
         waiting: dict[View, list[torch.Tensor]] = {view: [] for view in sharing}
 
@@ -125,7 +151,8 @@ class Feeder:
                 for start in range(0, count, size):
                     batch = slice(start, min(start + size, count))
                     for name in sharing[view]:
-                        self._queue(result, name, rows[batch], pixels[batch], advance)
+                        submit = partial(self._embedder.submit, name, pixels[batch])
+                        self._queue(result, name, rows[batch], submit, advance)
             return rows[count:]
 
         with closing(cutter.cut(survey, result.centers)) as steps:
@@ -153,10 +180,12 @@ class Feeder:
         result: Rows,
         name: str,
         rows: np.ndarray,
-        pixels: torch.Tensor,
+        submit: Callable[[Callable[[np.ndarray], None]], Future[None]],
         advance: Callable[[int], None],
     ) -> None:
         def keep(values: np.ndarray) -> None:
+            if not len(rows):  # a tile in which no window ends
+                return
             if not np.abs(values).max() <= np.finfo(np.float16).max:  # true for NaN too
                 raise SlideError(
                     f"The encoder's output at {name} is not finite, or too large for float16. "
@@ -169,7 +198,7 @@ class Feeder:
             raise Stopped
         self._room.acquire()
         try:
-            batch = self._embedder.submit(name, pixels, keep)
+            batch = submit(keep)
         except BaseException:
             self._room.release()
             raise

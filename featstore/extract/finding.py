@@ -53,7 +53,7 @@ def encoders_like(
             raise _weights_needed(owner, sets, str(error)) from error
     # Under the owner's name, whatever the file is called here.
     return {
-        name: replace(found[_identity(r)], name=r.encoder, licence=r.licence)
+        name: replace(found[_identity(r)], name=r.encoder, licence=r.licence, dense=r.dense)
         for name, r in wanted.items()
         if _identity(r) in found
     }

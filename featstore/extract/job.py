@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from featstore.encoders.device import pick_device
 from featstore.encoders.settings import EncoderSettings
 from featstore.errors import DamagedStoreError, SettingsError, StoreError
+from featstore.extract.bottleneck import with_dense
 from featstore.extract.distributed.sizing import local_workers
 from featstore.extract.extractor import Extractor
 from featstore.extract.finding import Owner
@@ -56,6 +57,7 @@ def extract(
     encoder: EncoderChoices | None = None,
     name: Names = (),
     add: bool = False,
+    dense: bool = False,
     pooling: str | None = None,
     patch_px: int | None = None,
     resize_px: int | None = None,
@@ -118,6 +120,8 @@ def extract(
         The input scaling, for RGB from 0 to 1.
     trust_remote_code
         Let a repository given as `encoder` run its own Python code.
+    dense
+        Run a ResNet-50 once over each scale's canvas: faster, and a feature space of its own.
     stain, stain_target
         `vahadane`, `staintools` or `none`; and a picture of H&E to normalise to. By default
         ResNet-50 gets `vahadane`, and other encoders `none`.
@@ -187,6 +191,7 @@ def extract(
                 names=name,
                 existing=existing,
                 add=add,
+                dense=dense,
                 overrides=overrides,
                 trust_remote_code=trust_remote_code,
             )
@@ -201,6 +206,8 @@ def extract(
             raise SettingsError(
                 "--like sets the stain and the names. Leave out --stain, --stain-target and --name."
             )
+        if dense and not all(e.dense for p in pipelines for e in p.encoders.values()):
+            raise SettingsError(f"{owner.name} has sets that are not dense. Leave out --dense.")
     if watch and len(pipelines) > 1:
         raise SettingsError(
             "These feature sets differ in stain, number type or overlap, so one watch cannot make "
@@ -250,6 +257,9 @@ def extract(
                     runner.run(left, opened, these, tally)
                     tally.stop_clock()
         summaries.append(replace(tally.summary(), feature_sets=pipeline.sets))
+        overlapping = rules.stride_um < max(r.side_um for r in pipeline.space.sets.values())
+        if overlapping and pipeline.could_be_dense and owner is None:
+            summaries[-1].advice = with_dense(summaries[-1].advice)
     summary = reduce(Summary.followed_by, summaries)
     if opened is not None and opened.header.added:
         summary.missing = missing_sets(opened.reopened().records(damage={}), opened.feature_sets)

@@ -14,6 +14,8 @@ from featstore.encoders.loading import (
     own_scale,
     short_name,
 )
+from featstore.encoders.resnet50.encoder import ResNet50
+from featstore.encoders.resnet50.mixed import calibration_of
 from featstore.encoders.resnet50.weights import DEFAULT_ENCODER
 from featstore.encoders.settings import EncoderSettings
 from featstore.errors import FeatureSpaceError, SettingsError
@@ -66,6 +68,11 @@ class Pipeline:
         recipes = self.space.sets.items()
         return {name: View(r.mpp, r.patch_px, self.stain_of(name)) for name, r in recipes}
 
+    @property
+    def could_be_dense(self) -> bool:
+        patchwise = all(isinstance(e, ResNet50) and not e.dense for e in self.encoders.values())
+        return patchwise and self.stain.method != "staintools"
+
     def stain_of(self, name: str) -> StainChoice:
         return NO_STAIN if name in self.unstained else self.stain
 
@@ -100,6 +107,7 @@ def choose_pipeline(
     names: Names = (),
     existing: FeatureSpace | None = None,
     add: bool = False,
+    dense: bool = False,
     overrides: EncoderSettings = NO_OVERRIDES,
     trust_remote_code: bool = False,
 ) -> Pipeline:
@@ -120,6 +128,9 @@ def choose_pipeline(
     ]
     trained = [e.pretraining for own in loaded for e in own.values() if e.pretraining]
     chosen = settings.stain_for(stain, stain_target, trained)
+    if dense:
+        loaded = [{scale: e.as_dense() for scale, e in own.items()} for own in loaded]
+        precision = _dense_precision([e for own in loaded for e in own.values()], chosen, precision)
     by_default = stain is None and stain_target is None
     encoders: dict[str, Encoder] = {}
     for at, (choice, own) in enumerate(zip(choices, loaded, strict=True)):
@@ -130,6 +141,8 @@ def choose_pipeline(
             for scale, e in own.items()
         }
         candidates = prefixes[at : at + 1] or [*[""] * (len(choices) == 1), short_name(choice)]
+        if dense and not prefixes:  # for a store that has patchwise sets under those names
+            candidates.insert(1, "dense" if len(choices) == 1 else f"{candidates[0][:58]}-dense")
         prefix = _prefix(recipes, candidates, existing.sets if existing else {}, not prefixes, add)
         if any(prefix_of(name).casefold() == prefix.casefold() for name in encoders):
             raise SettingsError(f"Two encoders would be named {prefix}. Give each its own --name.")
@@ -138,6 +151,19 @@ def choose_pipeline(
     return Pipeline(
         encoders, NO_STAIN if unstained == {*encoders} else chosen, precision, unstained
     )
+
+
+def _dense_precision(encoders: list[Encoder], stain: StainChoice, precision: str) -> str:
+    """The only 8-bit arithmetic of a dense set is that of `auto`."""
+    if stain.method == "staintools":
+        raise SettingsError(
+            "StainTools fits each patch, and --dense has none. Use --stain vahadane."
+        )
+    if precision == "int8" and not all(calibration_of(e.digest) for e in encoders):
+        raise SettingsError(
+            "With --dense, only the default encoder runs in 8 bits. Leave out --precision int8."
+        )
+    return "auto" if precision == "int8" else precision
 
 
 def _prefix(

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -74,6 +75,13 @@ def joined(parts: Iterable[Patches]) -> dict[str, Tensor]:
     return {name: torch.cat([own[name] for own in cut]) for name in cut[0]} if cut else {}
 
 
+class Region(NamedTuple):
+    """A box of a view's pixels."""
+
+    view: View
+    box: Box
+
+
 class _Tile(NamedTuple):
     box: Box
     images: dict[View, Tensor]
@@ -122,36 +130,60 @@ class PatchCutter:
         Tiles are read whole, since OpenSlide's blur of a coarse level depends on where a read
         starts. `rough` reads only what the patches cover, for a sample that is not stored.
         """
+        canvas = self._canvas(survey)
+        centers = centers * self._split  # canvas pixels from here on
+        steps = list(self._plan(centers, canvas.extent, rough))
+        with closing(self._read(survey, [step.tiles for step in steps])) as read:
+            for step, ready in zip(steps, read, strict=True):
+                damage = (box for tile in ready for box in tile.damage)
+                rows = step.rows[~touching(centers[step.rows], self._reach, damage)]
+                if len(rows):
+                    cut = {v: self._gather(ready, centers[rows], v) for v in self._distinct}
+                    yield Patches(rows, {name: cut[view] for name, view in self.views.items()})
+
+    def regions(
+        self, survey: Survey, regions: Sequence[Region]
+    ) -> Generator[tuple[Tensor, list[Box]], None, None]:
+        """Each as (3, H, W) float32 from 0 to 255, with the damage near it in canvas pixels."""
+        whole, steps = _whole_pixels(self._canvas(survey).extent), []
+        for view, box in regions:
+            cells = Box(*(edge * view.reduction for edge in box)).cells(_TILE, _TILE)
+            steps.append({(0, x, y): part for x, y, cell in cells if (part := cell & whole)})
+        with closing(self._read(survey, steps)) as read:
+            for (view, box), ready in zip(regions, read, strict=True):
+                pixels = self._window(ready, box, view).float().div_(view.reduction**2)
+                yield pixels, [box for tile in ready for box in tile.damage]
+
+    def _canvas(self, survey: Survey) -> Canvas:
+        return Canvas(survey.canvas.slide, 1 / self._split) if self._split > 1 else survey.canvas
+
+    def _read(
+        self, survey: Survey, steps: Sequence[Mapping[_Place, Box]]
+    ) -> Generator[list[_Tile], None, None]:
+        """The tiles of each step. They are read ahead, and kept until their last use."""
         repaint = None
         if survey.stain and self._target:
             repaint = Repainter(survey.stain, self._target, self._device.torch)
-        if self._split > 1:
-            survey = replace(survey, canvas=Canvas(survey.canvas.slide, 1 / self._split))
-            centers = centers * self._split  # canvas pixels from here on
-        steps = list(self._plan(centers, survey.canvas.extent, rough))
-        uses = Counter(key for step in steps for key in step.tiles)
+        survey = replace(survey, canvas=self._canvas(survey))
+        uses = Counter(key for step in steps for key in step)
         needed: dict[_Place, Box] = {}
-        for key, part in (item for step in steps for item in step.tiles.items()):
+        for key, part in (item for step in steps for item in step.items()):
             needed[key] = needed.get(key, part) | part
         unread = deque(uses)  # in the order of first use
         tiles: dict[_Place, Future[_Tile]] = {}
         seen: set[_Place] = set()
         try:
             for step in steps:
-                seen.update(step.tiles)
+                seen.update(step)
                 while unread and len(uses) - len(unread) < len(seen) + 2 * self._device.readers:
                     key = unread.popleft()
                     tiles[key] = self._readers.submit(self._load, survey, needed[key], repaint)
-                ready = [tiles[key].result() for key in step.tiles]
-                for key in step.tiles:
+                ready = [tiles[key].result() for key in step]
+                for key in step:
                     uses[key] -= 1
                     if not uses[key]:
                         del tiles[key]
-                damage = (box for tile in ready for box in tile.damage)
-                rows = step.rows[~touching(centers[step.rows], self._reach, damage)]
-                if len(rows):
-                    cut = {v: self._gather(ready, centers[rows], v) for v in self._distinct}
-                    yield Patches(rows, {name: cut[view] for name, view in self.views.items()})
+                yield ready
         finally:
             # The caller closes the slide next, so no read may still be under way.
             for future in [future for future in tiles.values() if not future.cancel()]:
@@ -164,7 +196,7 @@ class PatchCutter:
         across, most = (_BAND, self._device.batch) if self._device.is_gpu else (1, _CPU_STEP_ROWS)
         cells = centers[order] // (across * _TILE, _TILE)
         breaks = np.flatnonzero(np.diff(cells, axis=0).any(axis=1)) + 1
-        whole = Box(0, 0, *(-(-side // 4) * 4 for side in extent[2:]))  # whole pixels at 2.5×
+        whole = _whole_pixels(extent)
         for group in np.split(order, breaks):
             for start in range(0, len(group), most):
                 part = group[start : start + most]
@@ -198,9 +230,9 @@ class PatchCutter:
             }
         return _Tile(box, images, damage)
 
-    def _gather(self, tiles: Sequence[_Tile], centers: np.ndarray, view: View) -> Tensor:
-        factor, side = view.reduction, view.side
-        area = footprint(centers // factor, view.even_side)
+    def _window(self, tiles: Sequence[_Tile], area: Box, view: View) -> Tensor:
+        """(3, H, W) sums of canvas pixels, for a box of the view's pixels."""
+        factor = view.reduction
         sums = torch.uint8 if factor == 1 else torch.int16
         window = torch.full(
             (3, *area.shape), WHITE * factor**2, dtype=sums, device=self._device.torch
@@ -209,6 +241,12 @@ class PatchCutter:
             box = Box(*(edge // factor for edge in tile.box))
             if part := box & area:
                 window[:, *part.within(area)] = tile.images[view][:, *part.within(box)]
+        return window
+
+    def _gather(self, tiles: Sequence[_Tile], centers: np.ndarray, view: View) -> Tensor:
+        factor, side = view.reduction, view.side
+        area = footprint(centers // factor, view.even_side)
+        window = self._window(tiles, area, view)
         corners = centers // factor - side // 2 - area[:2]
         if window.is_cpu:
             cut = [window[:, y : y + side, x : x + side] for x, y in corners.tolist()]
@@ -234,6 +272,11 @@ def cutters_for(
         )
         for split in sorted({view.split for view in views.values()})
     }
+
+
+def _whole_pixels(extent: Box) -> Box:
+    """At 2.5× too."""
+    return Box(0, 0, *(-(-side // 4) * 4 for side in extent[2:]))
 
 
 def _reduced(levels: dict[int, Tensor], factor: int) -> Tensor:

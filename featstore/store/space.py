@@ -31,6 +31,7 @@ _TITLES = {
     "dim": "vector width",
     "input_std": "input deviation",
     "stain": "stain method",
+    "dense": "--dense",
     "numbers": "number type",
 }
 _WHEN_ABSENT = {
@@ -94,6 +95,8 @@ class Recipe(_Complete):
     input_std: Rgb | None = None
     stain: StainMethod | None = None
     stain_target: Stains | None = None
+    dense: bool = False
+    """Whether the encoder ran over the whole canvas, so that a row sees beyond its patch."""
     numbers: Literal["float", "int8"] = "float"
     nominal: tuple[Literal["mpp", "patch_px"], ...] = ()
     """Those of the two that an import did not state. Their values only hold the place."""
@@ -104,7 +107,8 @@ class Recipe(_Complete):
 
     def describe_patches(self) -> str:
         size = "unknown size" if "patch_px" in self.nominal else f"{self.patch_px} px"
-        return f"{size} at {'unknown' if 'mpp' in self.nominal else format(self.mpp, 'g')} µm/px"
+        text = f"{size} at {'unknown' if 'mpp' in self.nominal else format(self.mpp, 'g')} µm/px"
+        return f"{text} (dense)" if self.dense else text
 
     def describe_encoder(self) -> str:
         return f"{self.encoder} (weights {self.weights[:12]})" if self.weights else self.encoder

@@ -115,6 +115,12 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     "--add", is_flag=True, help="Add these features to a store that has others, on its locations."
 )
 @click.option(
+    "--dense",
+    is_flag=True,
+    help="Run a ResNet-50 once over each scale, not patch by patch. Faster, above all with "
+    "--overlap, and a feature space of its own.",
+)
+@click.option(
     "--pooling",
     type=click.Choice(["cls", "mean", "cls+mean", "model"], case_sensitive=False),
     help="The class token, the mean of the patch tokens, both, or the model's own pooling.  "

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from featstore.encoders.checkpoints import weights_digest
 from featstore.encoders.device import Device
-from featstore.encoders.encoder import INT8, MIXED, Arithmetic, Encoder, Network
+from featstore.encoders.encoder import INT8, MIXED, Arithmetic, Encoder, Network, Stage
+from featstore.encoders.resnet50.dense import float_stages, mixed_stages
 from featstore.encoders.resnet50.int8 import Int8Backbone
 from featstore.encoders.resnet50.mixed import MixedBackbone, calibration_of
 from featstore.encoders.resnet50.network import (
@@ -45,6 +46,7 @@ class ResNet50(Encoder):
             encoder=self.name,
             weights=self.digest,
             int8_ranges=self.int8_ranges,
+            dense=self.dense,
             input_mean=INPUT_MEAN,
             input_std=INPUT_STD,
         )
@@ -56,8 +58,16 @@ class ResNet50(Encoder):
             return MixedBackbone(self.tensors, calibration_of(self.digest))
         return (FusedBackbone if how.fused else Backbone)(self.tensors, device, how.dtype)
 
+    def as_dense(self) -> Self:
+        return replace(self, dense=True)
+
+    def stages(self, device: torch.device, how: Arithmetic) -> list[Stage]:
+        if how == MIXED:
+            return mixed_stages(self.tensors, calibration_of(self.digest))
+        return float_stages(self.tensors, device, how.dtype)
+
     def faster(self, device: Device) -> list[Arithmetic]:
-        fusions = (True, False) if device.is_gpu else (False,)
+        fusions = (True, False) if device.is_gpu and not self.dense else (False,)
         floats = [Arithmetic(dtype, fused) for dtype in device.fast_types for fused in fusions]
         mixed = device.torch.type == "cpu" and has_onednn() and calibration_of(self.digest)
         return [MIXED, *floats] if mixed else floats
