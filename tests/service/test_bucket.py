@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import featstore
+from featstore.edit import remove, rename
 from featstore.errors import StoreError
 from featstore.storage.lease import Lease
 from tests.store.test_store import add, make
@@ -21,6 +22,19 @@ def test_a_store_on_s3_gives_back_what_was_added(s3):
         add(store, "a")
     s3.client.delete_object(Bucket=s3.bucket, Key="cohort.zarr/slides/a/10x/c/1/0")
     assert list(featstore.verify(s3.url).damaged) == ["a"]
+
+
+def test_slides_and_sets_are_renamed_and_removed_on_s3(s3):
+    store = make(s3.url)
+    kept = {slide: add(store, slide, rows=3 + n) for n, slide in enumerate(("gone", "typo"))}[
+        "typo"
+    ]
+    rename(s3.url, "typo", "right")
+    remove(s3.url, slides="gone", sets="5x")
+    keys = [found["Key"] for found in s3.client.list_objects_v2(Bucket=s3.bucket)["Contents"]]
+    assert not [key for key in keys if "gone" in key or "typo" in key or "/5x" in key]
+    assert store.slide_ids == ["right"] and featstore.verify(s3.url).ok
+    np.testing.assert_array_equal(store["right"].features(10), kept["10x"].astype(np.float16))
 
 
 def test_a_missing_bucket_or_store_is_named(s3):
