@@ -1,21 +1,24 @@
 """Times of `search`, `qc` and the viewer, on large synthetic stores that are kept in WORK_DIR.
 
-python -m benchmarks.explore WORK_DIR search|recall|ten-million|qc|viewer
+python -m benchmarks.explore WORK_DIR search|recall|real|ten-million|qc|viewer
 
 `viewer` needs Chromium, and FEATSTORE_SAMPLES for the pictures that pave its slide.
 """
 
+import resource
 import shutil
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file
 
-from benchmarks.explore_stores import vector_store
+from benchmarks.explore_stores import grid, vector_store
 from benchmarks.explore_viewer import viewer
+from benchmarks.paving import samples
 from benchmarks.process import FEATSTORE, timed
-from featstore.explore import Searcher
+from featstore.explore import Searcher, searching
 from featstore.explore.codes import unit
 from featstore.store import Store, create_store
 
@@ -34,8 +37,11 @@ def _queries(store: Store) -> list[tuple[str, int]]:
 
 def _command(store: Store, label: str, *options: str, times: int = 3) -> None:
     command = FEATSTORE, "search", store.location, "--slide", store.slide_ids[0], "--row", 0
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
     run = min(timed(*command, *options) for _ in range(times))
-    print(f"{label}: {run.seconds:.2f} s, {run.peak_gb:.2f} GB")
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    cpu = (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) / times
+    print(f"{label}: {run.seconds:.2f} s, {cpu:.2f} s of CPU, {run.peak_gb:.2f} GB")
 
 
 def search(work: Path) -> None:
@@ -50,6 +56,18 @@ def search(work: Path) -> None:
 
 def recall(work: Path) -> None:
     store = million(work)
+    print_recall(store, _queries(store))
+
+
+def real(work: Path) -> None:
+    """HIPT's features of TCGA slides, in tcga/*.safetensors under FEATSTORE_SAMPLES."""
+    store = create_store(work / "tcga.zarr", encoder="hipt", dims={"10x": 192})
+    for path in sorted(samples().glob("tcga/*.safetensors")):
+        for name, rows in load_file(path).items():
+            if name not in store:
+                store.add_slide(name, centers=grid(len(rows)), mpp=0.5, features={"10x": rows})
+    searching.EXACT_ROWS = 0
+    print(f"{len(store):,} slides, {sum(map(len, store.slides())):,} rows")
     print_recall(store, _queries(store))
 
 
@@ -91,10 +109,10 @@ def ten_million(work: Path) -> None:
                         origin, linked, copy_function=lambda a, b: Path(b).hardlink_to(a)
                     )
     _command(store, "10,000,000 rows, first search", times=1)
-    _command(store, "10,000,000 rows, a new process")
+    _command(store, "10,000,000 rows, a new process", times=1)
 
 
 if __name__ == "__main__":
     parts = {"search": search, "recall": recall, "ten-million": ten_million}
-    parts |= {"qc": qc, "viewer": viewer}
+    parts |= {"real": real, "qc": qc, "viewer": viewer}
     parts[sys.argv[2]](Path(sys.argv[1]))

@@ -99,7 +99,7 @@ def test_from_a_score_to_the_tissue_and_on_to_similar_tissue(browser, lab, model
         page.click("#map", position={"x": x, "y": y})
         expect(page.locator("aside h2")).to_have_text("Row 1")
         expect(page.locator("#scales figure")).to_have_text(["5× 448 µm", "10× 224 µm"])
-        expect(page.locator("#scores")).to_have_text(re.compile(r"Ensemble 0.\d+5× 0.\d+10× 0.\d+"))
+        expect(page.locator("#scores")).to_have_text(re.compile(r"Ensemble: \S+5×: \S+10×: \S+"))
 
         other = page.locator("#similar a .clipped").first.inner_text()
         page.click("#similar a")

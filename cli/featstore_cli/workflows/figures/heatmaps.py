@@ -112,14 +112,14 @@ def _large_heatmap(opened: Slide, slide: StoredSlide, found: Heatmaps) -> Image.
     text = max(tissue.size) // 50
     for panel in (tissue, heat):
         add_scale_bar(panel, mpp, text)
-    heading = f"{slide.id}:  {_lowered(found.title)} {scale.text(found.score)}"
+    heading = f"{slide.id}:  {_lowered(found.title)} = {scale.text(found.score)}"
     return _page([tissue, heat], heading, found, text)
 
 
 def _page(panels: Sequence[Image.Image], heading: str, found: Heatmaps, text: int) -> Image.Image:
     (width, height), letters, scale = panels[0].size, font(text), found.scale
     step = np.array([0, height + text] if width > 1.6 * height else [width + text, 0])
-    key = f"{found.title}: {next(iter(found.layers))}"
+    key = f"{found.title} ({set_title(next(iter(found.layers)))})"
     if scale.centre_name:
         key += f". White is {scale.centre_name}, {scale.text(scale.centre)}"
     lines = [legible(line) for line in (heading, key, found.warning or "")]

@@ -1,6 +1,6 @@
 // The locations of a feature set, and heatmaps over them.
 
-const [FRAMED_FROM, FRAME] = [160, 7]; // px
+const [FRAMED_FROM, FRAME] = [160, 4]; // px
 
 /** `data` has the size of a cell, and then each centre, as pairs of x and y. */
 export class Grid {

@@ -6,7 +6,7 @@ const EXTREMES = 9;
 const quiet = (...text) => element("p", { className: "quiet" }, ...text);
 
 function picture(place, scale = place.set) {
-  const onerror = ({ target }) => target.replaceWith(element("span", { className: "blank" }));
+  const onerror = ({ target }) => target.replaceWith(element("span", { className: "blank quiet" }, "no picture"));
   return element("img", { alt: "", onerror, src: address("patch", { ...place, scale }) });
 }
 
@@ -26,7 +26,7 @@ export class Inspector {
     const key = (name) => element("kbd", {}, name);
     const parts = [
       element("h2", {}, "Patches"),
-      quiet("Click the slide for a patch, its scores and similar tissue."),
+      quiet("Click the slide to inspect a location."),
     ];
     if (layer) {
       const rows = Uint32Array.from(layer.values.keys()).filter((row) => !Number.isNaN(layer.values[row]));
@@ -76,7 +76,7 @@ export class Inspector {
     const figures = (slide.source ? patches : []).map(({ scale, title, side }) =>
       element("figure", {}, picture(place, scale), element("b", {}, title), ` ${microns(side)}`));
     const cells = (scores) => values.filter((own) => own.is_score === scores).map(({ name, value, digits }) =>
-      element("span", {}, `${name} `, element("b", {}, figure(value, digits))));
+      element("span", {}, `${name}: `, element("b", {}, figure(value, digits))));
     details.replaceChildren(
       element("div", { className: "patches", id: "scales" }, ...figures),
       element("p", { className: "values", id: "scores" }, ...cells(true)),
@@ -95,7 +95,7 @@ export class Inspector {
         return patchLink(
           { slide, set: place.set, row }, `${slide}, row ${row}`,
           element("p", { className: "clipped" }, slide),
-          element("p", { className: "clipped quiet" }, element("b", {}, figure(similarity)), label && ` ${label}`),
+          element("p", { className: "clipped quiet" }, element("b", {}, figure(similarity)), label && ` · ${label}`),
         );
       });
       waiting.replaceWith(links.length ? element("div", { className: "patches" }, ...links) : quiet("There is nothing else to search."));

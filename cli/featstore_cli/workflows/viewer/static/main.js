@@ -103,7 +103,7 @@ function open(own) {
 }
 
 function describe(entry) {
-  const fact = (name, value) => value != null && element("span", {}, `${name} `, element("b", {}, value));
+  const fact = (name, value) => value != null && element("span", {}, `${name}: `, element("b", {}, value));
   const facts = [
     fact(cohort.target, entry.label),
     fact(slide.layers.find((layer) => layer.is_score)?.title ?? cohort.score, entry.score_text),
