@@ -15,7 +15,6 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from benchmarks.explore_stores import grid, vector_store
-from benchmarks.explore_viewer import viewer
 from benchmarks.paving import samples
 from benchmarks.process import FEATSTORE, timed
 from featstore.explore import Searcher, searching
@@ -92,6 +91,12 @@ def print_recall(store: Store, queries: list[tuple[str, int]]) -> None:
 def qc(work: Path) -> None:
     run = timed(FEATSTORE, "qc", million(work).location, "--out", work / "qc")
     print(f"qc of 400 slides and 1,000,000 rows: {run.seconds:.1f} s, {run.peak_gb:.2f} GB")
+
+
+def viewer(work: Path) -> None:
+    from benchmarks import explore_viewer  # or its memory would count in each command's peak
+
+    explore_viewer.viewer(work)
 
 
 def ten_million(work: Path) -> None:

@@ -48,6 +48,8 @@ class Originals:
             if record.fingerprint in self._known:
                 break
             with self._lock, suppress(OSError):
+                if not self._unread:
+                    break
                 if source in self._unread:
                     del self._unread[source]
                     self._known.setdefault(source.fingerprint(), source)

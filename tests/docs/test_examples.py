@@ -91,6 +91,14 @@ def test_the_readme_and_extraction(lab):
     assert (lab / "preview/index.html").exists() and len(list(lab.glob("heatmaps/*.png"))) == 4
 
 
+def test_qc_and_search(lab):
+    for name in ("qc", "search"):
+        shell(name, lab)
+        said = python(name, lab).stdout
+    assert (lab / "qc/qc.csv").exists() and (lab / "similar.png").exists()
+    assert len(said.splitlines()) == 5
+
+
 def test_annotations(lab):
     (lab / "outlines").mkdir()
     drawn = qupath(feature([square(0, 0, 224)]), feature([square(224, 0, 224)], "Stroma"))

@@ -5,10 +5,11 @@ from PIL import Image
 
 from featstore.slides.discovery import SlideSource
 from featstore.store import Geometry, SlideRecord, create_store
-from featstore.store.records import Sampling
+from featstore.store.records import Grid, Sampling
 from tests import synthetic
 
 ACROSS, DOWN, STEP = 4, 3, 448
+CHILDREN = np.array([(-1, -1), (1, -1), (-1, 1), (1, 1)]) * STEP / 4
 MARK = (0, 200, 0)
 ODD = "<img src=x onerror=alert(1)> =1+1 #?&%2F"
 
@@ -20,6 +21,10 @@ def centers(across=ACROSS, down=DOWN):
 def commit(store, name, features, places, *, size, thumbnail=None, **notes):
     """A slide at 0.5 µm/px. `thumbnail` covers all of it, and is all tissue."""
     values = {"centers": places} | {k: v.astype(np.float16) for k, v in features.items()}
+    if "20x" in features:  # with four children for each location
+        values["centers-2"] = (places[:, None] + CHILDREN).reshape(-1, 2)
+        sampling = Sampling(stride_um=112, tissue_rule=1)
+        notes["grids"] = {"centers-2": Grid(sampling=sampling, sets=["20x"])}
     if thumbnail is not None:
         values |= {"thumbnail": thumbnail, "mask": np.ones(thumbnail.shape[:2], np.uint8)}
         notes |= dict.fromkeys(["thumbnail_mpp", "mask_mpp"], size[0] / 2 / thumbnail.shape[1])

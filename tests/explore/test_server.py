@@ -233,3 +233,26 @@ def test_other_kinds_of_model(lab, tmp_path, options, column, label):
         assert entry["wrong"] == ("3" not in expected["call"])
     else:
         assert entry["error"] == (abs(entry["score"] - 45) if column == "prediction" else None)
+
+
+def test_sets_on_two_grids(tmp_path):
+    store, rng = (
+        create_store(tmp_path / "s", encoder="e", dims={"10x": 4, "20x": 4}),
+        np.random.default_rng(0),
+    )
+    for n in range(6):
+        features = {"10x": rng.normal(size=(12, 4)) + n % 2, "20x": rng.normal(size=(48, 4))}
+        commit(store, f"s{n}", features, centers(), size=(1792, 1344))
+    (tmp_path / "t.csv").write_text(
+        "slide,patient,y\n" + "".join(f"s{n},{n},{n % 2}\n" for n in range(6))
+    )
+    options = {"labels": tmp_path / "t.csv", "target": "y", "folds": 3, "head": "linear"}
+    with view(store, model=train(store, out=tmp_path / "m", **options).model) as viewer:
+        own = Client(viewer.url)
+        names = [layer["name"] for layer in own.api("layers", slide="s0")["layers"]]
+        values = {name: own.api("values", slide="s0", layer=at) for at, name in enumerate(names)}
+        clicked = own.api("location", slide="s0", set="20x", row=23)["values"]
+        assert own.api("centers", slide="s0", set="20x")[:4].tolist() == [224, 224, 112, 112]
+        assert own.api("similar", slide="s0", set="20x", row=47, others=1)["searched"] == 5 * 48
+    expected = {"10×": values["10×"][5], "20×": values["20×"][23]}  # row 5 is the parent
+    assert {found["name"]: found["value"] for found in clicked} == pytest.approx(expected)

@@ -103,7 +103,8 @@ def _maps(check: Check, metadata: Metadata) -> dict[str, Any]:
     ids, maps = [profile.slide.id for profile in check.profiles], []
     ways = [(way.capitalize(), values) for way, values in groupings(metadata).items()]
     ways += metadata.labels.items()
-    resolutions = {p.slide.id: f"{p.slide.mpp.mean():.2g} µm/px" for p in check.profiles}
+    mpp = {profile.slide.id: profile.slide.mpp.mean() for profile in check.profiles}
+    resolutions = {slide: f"{own:.2g} µm/px" for slide, own in mpp.items() if np.isfinite(own)}
     if len(set(resolutions.values())) > 1:
         ways.append(("Scan resolution", resolutions))
     for title, values in ways or [("Slides", dict.fromkeys(ids, "slides"))]:

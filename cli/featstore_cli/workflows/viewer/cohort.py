@@ -42,6 +42,7 @@ class Cohort:
         metadata = read_metadata(store, tables, trained)
         sites, columns = metadata.sites, metadata.labels
         if scorer:
+            log("Looking for slides and patients that training saw")
             scorer.recognise(metadata.patients, slide_origins([store])[0])
             sites = scorer.trained_sites() | sites
             if not tables.target:  # a pack's other columns say nothing of this model's errors

@@ -101,7 +101,7 @@ def view(
     port
         On 127.0.0.1. By default any that is free.
     log
-        Is told when a search index is being built.
+        Is told of steps that may take long.
     tables
         `labels`, `target`, `slide_table`, `sheet` and the columns, as in `featstore.explore.qc`.
     """
