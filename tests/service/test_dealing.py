@@ -29,6 +29,7 @@ def test_no_slide_waits_at_a_busy_worker_among_twenty(monkeypatch):
     tally = Tally()
     local = {
         "processes": False,
+        "memory_limit": 0,  # or each takes all of pytest's memory for its own, and pauses
         "protocol": "tcp://",
         "host": "127.0.0.1",
         "dashboard_address": "127.0.0.1:0",
