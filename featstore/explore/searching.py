@@ -62,6 +62,7 @@ class _Part:
 
     slide: StoredSlide
     index: Index | None
+    key: Hashable
 
 
 def search(
@@ -120,6 +121,8 @@ class Searcher:
         self._indexes = [Index(store, self.name) for store in self._stores]
         self._memory, self._room, self._log = memory, memory, log
         self._kept: dict[Hashable, Any] = {}
+        self._plan: list[_Part] = []
+        self._planned: object = None
         self._lock = threading.Lock()
 
     def search(
@@ -142,7 +145,9 @@ class Searcher:
                 raise SettingsError(
                     f"Slide {own.id} has the rows 0 to {len(own) - 1:,} at {self.name}, not {row}."
                 )
-            parts = self._parts(listed, exact)
+            if self._planned != (listed, exact):
+                self._plan, self._planned = self._parts(listed, exact), (listed, exact)
+            parts = self._plan
             is_own = [self._identity(part.slide) == self._identity(own) for part in parts]
             vector = unit(self._rows(parts[is_own.index(True)], np.array([row])))[0]
             if other_slides:
@@ -185,8 +190,9 @@ class Searcher:
                 if used := index.saved or bool(self._memory):
                     index.fit_in_memory()
             for slide in slides:
-                parts.setdefault(self._identity(slide), _Part(slide, index if used else None))
-        current = {self._key(part) for part in parts.values()}
+                key = (identity := self._identity(slide)), used and index.digest
+                parts.setdefault(identity, _Part(slide, index if used else None, key))
+        current = {part.key for part in parts.values()}
         if not self._kept.keys() <= current:
             self._kept, self._room = {}, self._memory
         return list(parts.values())
@@ -208,7 +214,7 @@ class Searcher:
 
     def _cosines(self, part: _Part, vector: np.ndarray) -> np.ndarray:
         size = 4 * len(part.slide) * len(vector)
-        if size <= self._room or self._key(part) in self._kept:
+        if size <= self._room or part.key in self._kept:
             return self._keep(part, size, lambda: unit(part.slide.array(self.name))) @ vector
         return cosines(part.slide.array(self.name), vector)
 
@@ -230,19 +236,18 @@ class Searcher:
     def _codes(self, part: _Part) -> Codes:
         index = part.index
         assert index
+        if kept := self._kept.get(part.key):
+            return kept
         size = len(part.slide) * (index.axes.shape[1] // 8 + len(index.axes) + 16)
         return self._keep(part, size, lambda: index.codes(part.slide))
 
-    def _key(self, part: _Part) -> Hashable:
-        return self._identity(part.slide), part.index and part.index.digest
-
     def _keep(self, part: _Part, size: int, make: Callable[[], _T]) -> _T:
         """Every search visits all slides, so keeping the first ones beats any eviction."""
-        if (key := self._key(part)) in self._kept:
-            return self._kept[key]
+        if part.key in self._kept:
+            return self._kept[part.key]
         made = make()
         if size <= self._room:
-            self._kept[key], self._room = made, self._room - size
+            self._kept[part.key], self._room = made, self._room - size
         return made
 
     def _rows(self, part: _Part, rows: np.ndarray) -> np.ndarray:

@@ -18,13 +18,15 @@ def centers(across=ACROSS, down=DOWN):
     return (np.stack(np.divmod(np.arange(across * down), across)[::-1], axis=1) + 0.5) * STEP
 
 
-def commit(store, name, features, places, *, size, thumbnail=None, **notes):
+def commit(store, name, features, places, *, size, thumbnail=None, quality=None, **notes):
     """A slide at 0.5 µm/px. `thumbnail` covers all of it, and is all tissue."""
     values = {"centers": places} | {k: v.astype(np.float16) for k, v in features.items()}
     if "20x" in features:  # with four children for each location
         values["centers-2"] = (places[:, None] + CHILDREN).reshape(-1, 2)
         sampling = Sampling(stride_um=112, tissue_rule=1)
         notes["grids"] = {"centers-2": Grid(sampling=sampling, sets=["20x"])}
+    if quality is not None:
+        values["quality"] = np.asarray(quality, np.float32)
     if thumbnail is not None:
         values |= {"thumbnail": thumbnail, "mask": np.ones(thumbnail.shape[:2], np.uint8)}
         notes |= dict.fromkeys(["thumbnail_mpp", "mask_mpp"], size[0] / 2 / thumbnail.shape[1])

@@ -53,6 +53,19 @@ def test_planted_faults_are_flagged_and_sound_slides_are_not(tmp_path):
     assert "Stain could not be measured on 17 of 22" in " ".join(found["unmeasured"])
 
 
+def test_blur_and_ink_come_from_the_stored_quality(tmp_path):
+    store, rng = cohort(tmp_path / "s", 1), np.random.default_rng(1)
+    faults = {"a": (0, 0), "b": (0, 0), "soft edge": (15, 1), "half": (50, 0), "pen": (0, 8)}
+    for name, (blurred, inked) in faults.items():
+        quality = np.column_stack([np.ones(100), np.zeros(100), rng.uniform(0.3, 0.45, 100)])
+        quality[:blurred, 2], quality[:inked, 1], quality[-1, 2] = 0.18, 0.1, np.nan
+        rows = {"10x": 1 + rng.normal(size=(100, 32))}
+        commit(store, name, rows, centers(100, 1), size=(960, 960), quality=quality)
+    result = qc(store, tmp_path / "qc")
+    assert flags_in(tmp_path / "qc") == {"half": "blurred", "pen": "inked"}
+    assert result.flags["pen"]["inked"].startswith("8%") and "1 of 6" in result.unmeasured[0]
+
+
 @pytest.mark.parametrize(("shift", "low", "high"), [(0, 0.25, 0.75), (0.6, 0.95, 1)])
 def test_the_site_is_predicted_only_if_the_features_show_it(tmp_path, shift, low, high):
     store = cohort(tmp_path / "s", 40, lambda number: shift * (np.arange(32) % 2 == number % 2))

@@ -16,7 +16,8 @@ FEW_SLIDES, FEW_FOR_OUTLIERS = 3, 8
 """With fewer slides than these, the cohort is no measure of stain and sharpness, or of features."""
 
 _FADED = 0.45
-_BLUR_FLOOR, _BLURRED, _BLURRED_SHARE = 1 / 9, 0.4, 1 / 3
+_BLUR_FLOOR = 0.16  # the noise of a JPEG keeps a blurred scan's sharpness about this high
+_BLURRED, _BLURRED_MOST, _BLURRED_SHARE = 0.4, 0.8, 1 / 3
 _INKED_SHARE = 0.02
 _OUTLIER_RATIO, _OUTLIER_DEVIATIONS = 1.5, 4.0
 _NEIGHBOURS = 5
@@ -70,7 +71,7 @@ def picture_flags(profiles: Sequence[Profile]) -> Iterator[Flag]:
     sharpness = {p.slide.id: p.sharpness for p in profiles if p.sharpness is not None}
     if len(sharpness) >= FEW_SLIDES:
         usual = float(np.median([np.median(values) for values in sharpness.values()]))
-        limit = min(usual, _BLUR_FLOOR + _BLURRED * (usual - _BLUR_FLOOR))
+        limit = min(_BLURRED_MOST * usual, _BLUR_FLOOR + _BLURRED * (usual - _BLUR_FLOOR))
         for slide, values in sharpness.items():
             if (share := float(np.mean(values < limit))) >= _BLURRED_SHARE:
                 why = f"{share:.0%} of its locations have a sharpness under {limit:.2f}"
