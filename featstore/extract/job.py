@@ -68,6 +68,7 @@ def extract(
     trust_remote_code: bool = False,
     stain: str | None = None,
     stain_target: PathLike | None = None,
+    assume_he: bool = False,
     overlap: float | None = None,
     annotations: PathLike | None = None,
     annotation_origin: str | None = None,
@@ -82,6 +83,7 @@ def extract(
     settle: float = 10.0,
     repair: bool = False,
     restore: bool = False,
+    redo_tissue: bool = False,
     progress: Callable[[Progress], None] | None = None,
     stop: threading.Event | None = None,
 ) -> Summary:
@@ -125,6 +127,8 @@ def extract(
     stain, stain_target
         `vahadane`, `staintools` or `none`; and a picture of H&E to normalise to. By default
         ResNet-50 gets `vahadane`, and other encoders `none`.
+    assume_he
+        Normalise slides even if their colours are not those of H&E. Otherwise they fail.
     overlap
         The fraction by which neighbouring 10× patches overlap, from 0 to 0.9.
     annotations, regions_only
@@ -146,6 +150,8 @@ def extract(
         Check all finished slides against their checksums, and redo damaged ones.
     restore
         Also extract slides that `remove` has withdrawn.
+    redo_tissue
+        Extract again the slides whose locations an older tissue rule chose.
     progress
         Is called with a `Progress` as the work goes on.
     stop
@@ -154,6 +160,8 @@ def extract(
     started, stop = time.monotonic(), stop or threading.Event()
     if regions_only and annotations is None and manifest is None:
         raise SettingsError("--regions-only needs outlines: give --annotations or a --manifest.")
+    if redo_tissue and add:
+        raise SettingsError("--add keeps a slide's locations, and --redo-tissue changes them.")
     if not settle >= 0:
         raise SettingsError(f"--settle is a number of seconds, not {settle:g}.")
     asked = None if overlap is None else stride_um(settings.check_overlap(overlap))
@@ -234,6 +242,8 @@ def extract(
             add,
             repair,
             restore,
+            assume_he,
+            frozenset(name for p in pipelines for name in p.sets if redo_tissue),
         )
         own_device = int8_device(device) if pipeline.precision == "int8" else device
         processes = local_workers(workers, scheduler, own_device, [s.size for s in inputs.sources])

@@ -10,16 +10,17 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import jinja2
+import numpy as np
 from PIL import Image
 
 from featstore.annotations import read_outlines
 from featstore.annotations.origin import Tissue
 from featstore.annotations.shapes import repair_notes
 from featstore.encoders.threads import one_thread_per_call, thread_pool
-from featstore.errors import FeatstoreError
-from featstore.extract.pictures import colour, map_pictures, stain_pictures
+from featstore.errors import FeatstoreError, SlideError
+from featstore.extract.pictures import colour, map_pictures, sharpness_picture, stain_pictures
 from featstore.pixels import settings
-from featstore.pixels.grid import stride_um
+from featstore.pixels.grid import shares, stride_um
 from featstore.pixels.inputs import SlidePaths, gather
 from featstore.pixels.settings import PathLike, StainChoice
 from featstore.pixels.survey import reason_for, survey
@@ -31,6 +32,7 @@ from featstore.storage.outputs import Batch, OutputKind, check_file, check_folde
 from featstore.store import Geometry, Outline
 from featstore.store.layout import slide_key
 from featstore.store.regions import inside
+from featstore.text import printable
 
 _MARK = "featstore preview"
 _PAGE = text_kind("a preview", f'<meta name="generator" content="{_MARK}">')
@@ -45,6 +47,9 @@ class SlidePreview:
     geometry: Geometry | None = None
     locations: int = 0
     tissue_mm2: float = 0.0
+    ink_mm2: float = 0.0
+    quality: dict[str, float] = field(default_factory=dict)
+    """The locations' mean `tissue` and `ink` shares, and the median `sharpness` of a sample."""
     regions: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     pictures: dict[str, str] = field(default_factory=dict)
@@ -65,6 +70,7 @@ def preview(
     *,
     stain: str = "vahadane",
     stain_target: PathLike | None = None,
+    assume_he: bool = False,
     overlap: float = 0.0,
     annotations: PathLike | None = None,
     annotation_origin: str | None = None,
@@ -91,7 +97,7 @@ def preview(
         if path.stem.rpartition("-")[0] in keys:
             kind.check(path, "--out")
     batch = Batch(page.parent)
-    look = partial(_look, batch=batch, stride=stride, stain=choice, mpp=mpp)
+    look = partial(_look, batch=batch, stride=stride, stain=choice, mpp=mpp, assume_he=assume_he)
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     with batch.open():
         with one_thread_per_call(), thread_pool(min(8, os.cpu_count() or 1), "preview") as pool:
@@ -100,7 +106,7 @@ def preview(
         text = pages.get_template("preview.html").render(
             preview=result, stride=stride, colour=colour
         )
-        batch.write(page.name, text.encode(errors="backslashreplace"))
+        batch.write(page.name, printable(text).encode())
         batch.remove((f"pictures/{path.name}" for path in earlier), kind)
     return result
 
@@ -118,14 +124,25 @@ def _picture_kind(page: Path) -> OutputKind:
 
 
 def _look(
-    source: SlideSource, batch: Batch, stride: int, stain: StainChoice, mpp: float | None
+    source: SlideSource,
+    batch: Batch,
+    stride: int,
+    stain: StainChoice,
+    mpp: float | None,
+    assume_he: bool,
 ) -> SlidePreview:
     seen = SlidePreview(source.id)
     outlines: list[Outline] = []
     try:
         with open_slide(source.path, mpp=source.mpp, fallback_mpp=mpp) as slide:
             found = survey(slide, stride, stain)
-            pictures = stain_pictures(found, stain)
+            pictures, sharpness = sharpness_picture(found)
+            try:
+                if not assume_he:
+                    found.require_he(stain)
+                pictures |= stain_pictures(found, stain)
+            except SlideError as error:  # its other pictures show why
+                seen.error = f"{source.path.name}: {error}"
     except Exception as error:
         seen.error = f"{source.path.name}: {reason_for(error)}"
         return seen
@@ -138,11 +155,17 @@ def _look(
         except FeatstoreError as error:
             seen.error = str(error)
     seen.geometry, seen.locations = slide.geometry, len(found.centers)
-    seen.tissue_mm2 = float(found.overview.mask.sum()) * (MASK_MPP / 1000) ** 2
+    masks = {"tissue": found.overview.mask, "ink": found.overview.ink}
+    seen.tissue_mm2, seen.ink_mm2 = (
+        float(m.sum()) * (MASK_MPP / 1000) ** 2 for m in masks.values()
+    )
+    if seen.locations:
+        seen.quality = {name: float(shares(m, found.centers).mean()) for name, m in masks.items()}
+        seen.quality["sharpness"] = float(np.median(sharpness))
     seen.regions = {o.name: int(inside([o], found.level0_centers).sum()) for o in outlines}
     if found.overview.damage:
         seen.notes.append("Part of the image is corrupt. Locations that touch it will be dropped.")
-    if found.stain and found.stain.fallback:
+    if "after" in pictures and found.stain and found.stain.fallback:
         seen.notes.append(f"Stain fit: {found.stain.fallback}.")
     seen.notes += notes_on(slide.geometry) + repair_notes(outlines)
     for kind, picture in (map_pictures(found, outlines, stride) | pictures).items():

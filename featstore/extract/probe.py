@@ -33,7 +33,9 @@ def compute_probe(
     if pipeline.stain.method == "staintools":  # it never gives the same pixels twice
         pipeline = replace(pipeline, stain=replace(pipeline.stain, method="vahadane"))
     stain = pipeline.stain
-    surveys = list(readers.map(lambda look: survey(_slide(*look), CELL_UM, stain), _SLIDES))
+    surveys = list(
+        readers.map(lambda look: survey(_slide(*look), CELL_UM, stain, tissue_rule=1), _SLIDES)
+    )
     patches: dict[str, Tensor] = {}
     for cutter in cutters_for(pipeline.views, embedder.device, readers).values():
         patches |= joined(p for found in surveys for p in cutter.cut(found, _CENTER))

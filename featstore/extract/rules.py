@@ -16,6 +16,7 @@ from featstore.units import CELL_UM, Microns, scale_mpp
 
 ELSEWHERE = "Give this slide another id, or write to a new store."
 REPAIRED = "It was damaged in the store, and is repaired."
+OUTDATED = f"It had an older tissue rule, and was redone with rule {TISSUE_RULE}."
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Rules:
     With `keep_grid`, a finished slide gains sets on its own locations, whatever their stride.
     With `repair` every finished slide is read against its checksums; without, only one whose files
     are missing or were written after its record. Slides in `redo` are replaced whatever they hold.
+    `redo_tissue` has all the sets of a job that replaces the slides of an older tissue rule.
     `others` has, by fingerprint, the ids of the store's slides that this job does not name.
     """
 
@@ -36,6 +38,8 @@ class Rules:
     add: bool = False
     repair: bool = False
     restore: bool = False
+    assume_he: bool = False
+    redo_tissue: frozenset[str] = frozenset()
     redo: frozenset[str] = frozenset()
     others: Mapping[str, str] = field(default_factory=dict)
 
@@ -70,8 +74,6 @@ class Rules:
                 f"a stride of {had.stride_um} µm (--overlap {1 - had.stride_um / CELL_UM:.2g}), "
                 f"and this run has {self.stride_um} µm"
             )
-        if had.tissue_rule != TISSUE_RULE:
-            return f"tissue rule {had.tissue_rule}, and this release has rule {TISSUE_RULE}"
         if (had.regions is not None) != self.regions_only:
             kinds = ["all its tissue", "its outlined regions only (--regions-only)"]
             return f"{kinds[not self.regions_only]}, and this run has {kinds[self.regions_only]}"
@@ -95,6 +97,13 @@ class Rules:
         if rescaled:
             had = record.level0.mpp[0]
             raise SlideError(f"It is stored at {had:g} µm/px, not at {rescaled:g}. {ELSEWHERE}")
+        if self._outdated(record):
+            if lost := sorted({*record.sets} - self.redo_tissue):
+                raise SlideError(
+                    f"Redoing its tissue would lose {', '.join(lost)}. Give --like and the store's "
+                    "own path to redo all its feature sets, or `featstore remove` those first."
+                )
+            return OUTDATED
         if self.repair or not slide.looks_untouched():
             try:
                 slide.check_arrays()
@@ -112,9 +121,14 @@ class Rules:
                 record.stamp == source.stamp()
                 and source.patient in (None, record.patient)
                 and not self._rescaled(source, record)
+                and not self._outdated(record)
                 and slide.looks_untouched()
             )
         return False
+
+    def _outdated(self, record: SlideRecord) -> bool:
+        had = record.sampling
+        return bool(self.redo_tissue and had and had.tissue_rule < TISSUE_RULE)
 
     def _rescaled(self, source: SlideSource, record: SlideRecord) -> float | None:
         """The µm/px that this run would use, if the slide is stored at another."""

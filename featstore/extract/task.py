@@ -3,6 +3,7 @@
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +21,14 @@ from featstore.errors import (
 )
 from featstore.extract.encoding import DeviceError, Rows, Stopped
 from featstore.extract.progress import SlideOutcome, Status
-from featstore.extract.rules import ELSEWHERE, REPAIRED, Rules, another_file, too_coarse_for
+from featstore.extract.rules import (
+    ELSEWHERE,
+    OUTDATED,
+    REPAIRED,
+    Rules,
+    another_file,
+    too_coarse_for,
+)
 from featstore.pixels.grid import centers_within
 from featstore.pixels.nesting import parents
 from featstore.pixels.settings import StainChoice
@@ -34,7 +42,7 @@ from featstore.slides.slide import open_slide
 from featstore.store import Geometry, Outline, SlideRecord, Store, arrays, withdrawals
 from featstore.store.documents import outlines_digest
 from featstore.store.layout import slide_key
-from featstore.store.records import CENTERS, Grid, Sampling
+from featstore.store.records import CENTERS, QUALITY, Grid, Sampling
 from featstore.store.regions import inside
 
 _NO_OUTLINES = "It has no usable outlines, which --regions-only needs."
@@ -89,6 +97,14 @@ class SlideTask:
         coarse = self._coarse_error and f"{self.source.path}: {self._coarse_error}"
         return " ".join(filter(None, [coarse, self._outline_error])) or None
 
+    @property
+    def _tissue_rule(self) -> int:
+        """A slide that gains sets or is repaired keeps its rule, and so its locations."""
+        old = self._old
+        repaired = old.sampling if old and self._redo == REPAIRED else None
+        had = self._sampling or repaired
+        return min(had.tissue_rule, TISSUE_RULE) if had else TISSUE_RULE
+
     def close(self) -> None:
         self._held.close()
 
@@ -102,7 +118,12 @@ class SlideTask:
                 record = self._finished()  # another job may have ended just now
                 if self._id != claimed:
                     return None
-            return self._skip(record) if record else self._survey(stain)
+            if record:
+                return self._skip(record)
+            found = self._survey(stain)
+            if not self._rules.assume_he:
+                found.require_he(stain)
+            return found
         except (Stopped, UnknownNameError):  # the second after a `remove` or `rename` just now
             return None
         except Exception as error:
@@ -130,6 +151,8 @@ class SlideTask:
                 values |= features
                 for name, rows in zip((CENTERS, *record.grids), grids, strict=True):
                     values[name] = rows.centers[rows.kept] / found.canvas.slide.geometry.mpp
+                if self._tissue_rule > 1:  # rule 1 does not measure ink
+                    values[QUALITY] = found.quality(grids[0].centers[grids[0].kept])
             with self._clock("writing"):
                 self._notes += filter(None, [self._redo])
                 if self._old and self._extends():
@@ -159,7 +182,8 @@ class SlideTask:
         old = self._old
         if old is None or not old.rows or not self._redo:
             return bool(old and old.rows)
-        return old.fingerprint == self._fingerprint and not {*old.sets} <= {*self._rules.sets}
+        keeps_grid = old.fingerprint == self._fingerprint and self._redo != OUTDATED
+        return keeps_grid and not {*old.sets} <= {*self._rules.sets}
 
     def _replace(self, record: SlideRecord, values: dict[str, np.ndarray]) -> None:
         drawn: list[Outline] = []
@@ -167,7 +191,8 @@ class SlideTask:
             if self._fits(record.level0):
                 with suppress(DamagedStoreError):
                     drawn = self._store[record.id].outlines
-            if self._old and (lost := sorted({*self._old.sets} - {*self._rules.sets})):
+            made = {*self._rules.sets, *self._rules.redo_tissue}
+            if self._old and (lost := sorted({*self._old.sets} - made)):
                 self._notes.append(f"It no longer has {', '.join(lost)}, made from the old file.")
             self._store.discard(record.id)
         outlines = () if self._rules.regions_only else drawn
@@ -178,6 +203,8 @@ class SlideTask:
         record, taken = old.joined(new)
         if self._redo:  # what all sets share may be the damaged part
             shared = {name: new.arrays[name] for name in ("mask", "thumbnail")}
+            if QUALITY in old.arrays and record.grid_of(new.sets[0]) == CENTERS:
+                shared[QUALITY] = new.arrays[QUALITY]
             pictures = {"mask_mpp": new.mask_mpp, "thumbnail_mpp": new.thumbnail_mpp}
             record = record.model_copy(update=pictures | {"arrays": record.arrays | shared})
             taken |= {name: name for name in shared}
@@ -278,16 +305,18 @@ class SlideTask:
         if rules.mpp and not slide.geometry.mpp_overridden and abs(own / rules.mpp - 1) > 0.01:
             self._notes.append(f"It keeps its own {own:.4g} µm/px; a --manifest can replace that.")
         self._read_outlines(slide.geometry)
-        if old and self._extends() and (grid := rules.grid_in(old)):
-            name, self._sampling = grid[0], grid[1].with_split(1)
+        grid = rules.grid_in(old) if old and self._extends() else None
+        self._sampling = grid[1].with_split(1) if grid else None
+        stride = (self._sampling or rules).stride_um
+        look = partial(survey, slide, stride, stain, self._clock, tissue_rule=self._tissue_rule)
+        if old and grid:
             with suppress(DamagedStoreError):  # then the same survey gives them again
-                centers = np.rint(self._store[old.id].array(name) * old.level0.mpp).astype(np.int64)
-                if grid[1].split > 1:
-                    centers = parents(centers, self._sampling.stride_um)
-                return survey(slide, self._sampling.stride_um, stain, self._clock, centers=centers)
+                stored = self._store[old.id].array(grid[0])
+                centers = np.rint(stored * old.level0.mpp).astype(np.int64)
+                return look(centers=parents(centers, stride) if grid[1].split > 1 else centers)
         if rules.regions_only and not self._outlines:
             raise SlideError(_NO_OUTLINES)
-        found = survey(slide, (self._sampling or rules).stride_um, stain, self._clock)
+        found = look()
         if not (rules.regions_only and self._outlines):
             return found
         self._check_outlines(found)
@@ -315,7 +344,7 @@ class SlideTask:
         dropped |= {tuple(point) for rows in grids for point in rows.centers[~rows.kept].tolist()}
         regions = outlines_digest(self._outlines or []) if self._rules.regions_only else None
         sampling = self._sampling or Sampling(
-            stride_um=stride, tissue_rule=TISSUE_RULE, regions=regions
+            stride_um=stride, tissue_rule=self._tissue_rule, regions=regions
         )
         further = {
             f"{CENTERS}-{n}": Grid(

@@ -11,6 +11,8 @@ from featstore.units import CELL_UM, Microns
 
 MIN_TISSUE = 0.3
 """The share of a location's 10× patch that must be tissue."""
+MAX_INK = 0.15
+"""The share of it that may be ink."""
 
 
 def stride_um(overlap: float) -> Microns:
@@ -18,19 +20,34 @@ def stride_um(overlap: float) -> Microns:
     return Microns(4 * round(CELL_UM * (1 - overlap) / 4))
 
 
-def locations(mask: np.ndarray, size_um: tuple[float, float], stride: int) -> np.ndarray:
+def locations(
+    mask: np.ndarray, size_um: tuple[float, float], stride: int, ink: np.ndarray | None = None
+) -> np.ndarray:
     """(N, 2) centres on tissue, row by row. The grid's first patch starts at the slide's corner."""
     xs, ys = (np.arange(CELL_UM // 2, side, stride).astype(np.int64) for side in size_um)
-    side = CELL_UM // MASK_MPP
-    starts = (xs - CELL_UM // 2 + MASK_MPP // 2) // MASK_MPP
     found = [np.empty((0, 2), np.int64)]
-    for y in ys:
-        top = (y - CELL_UM // 2 + MASK_MPP // 2) // MASK_MPP
-        running = np.concatenate([[0], mask[top : top + side].sum(axis=0).cumsum()])
-        tissue = running.take(starts + side, mode="clip") - running.take(starts, mode="clip")
-        kept = xs[tissue >= MIN_TISSUE * side**2]
+    for y in ys.tolist():
+        kept = xs[_shares_in_row(mask, xs, y) >= MIN_TISSUE]
+        if ink is not None and len(kept):
+            kept = kept[_shares_in_row(ink, kept, y) <= MAX_INK]
         found.append(np.column_stack([kept, np.full_like(kept, y)]))
     return np.concatenate(found)
+
+
+def shares(mask: np.ndarray, centers: np.ndarray) -> np.ndarray:
+    """(N,) the share of each centre's 10× patch that the mask covers."""
+    found = np.zeros(len(centers))
+    for y in np.unique(centers[:, 1]):
+        row = centers[:, 1] == y
+        found[row] = _shares_in_row(mask, centers[row, 0], y)
+    return found
+
+
+def _shares_in_row(mask: np.ndarray, xs: np.ndarray, y: int) -> np.ndarray:
+    side, back = CELL_UM // MASK_MPP, (CELL_UM - MASK_MPP) // 2
+    starts, top = (xs - back) // MASK_MPP, (y - back) // MASK_MPP
+    running = np.concatenate([[0], mask[max(top, 0) : top + side].sum(axis=0).cumsum()])
+    return (running.take(starts + side, mode="clip") - running.take(starts, mode="clip")) / side**2
 
 
 def centers_within(box: Box, stride: int) -> Iterator[tuple[int, ...]]:

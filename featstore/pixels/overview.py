@@ -7,32 +7,51 @@ import numpy as np
 from PIL import Image
 
 from featstore.pixels.canvas import Canvas
-from featstore.pixels.tissue import MASK_MPP, find_tissue
+from featstore.pixels.colour_mask import colour_mask
+from featstore.pixels.glass import glass_colour, refuse_dark_field
+from featstore.pixels.tissue import MASK_MPP, TISSUE_RULE, find_tissue
 from featstore.slides.reader import Box
 from featstore.slides.slide import Slide
+from featstore.stain.recognise import looks_like_he
 
 THUMBNAIL_SIDE = 1024
 
 
 @dataclass(frozen=True)
 class Overview:
-    """Both pictures start at the slide's top left corner. `damage` is in microns."""
+    """All pictures start at the slide's top left corner. `damage` is in microns."""
 
     mask: np.ndarray
+    ink: np.ndarray
+    colour_mask: np.ndarray
+    """Where the stain is sampled."""
+    is_he: bool
     thumbnail: np.ndarray
     thumbnail_mpp: float
     damage: list[Box]
 
 
-def overview(slide: Slide) -> Overview:
+def overview(slide: Slide, tissue_rule: int = TISSUE_RULE) -> Overview:
     # A small slide is read more finely than its mask needs, for the thumbnail's sake.
     longest = max(slide.size_um)
     mpp = next((m for m in (2, 4, 8) if longest / m <= THUMBNAIL_SIDE), MASK_MPP)
     canvas = Canvas(slide, mpp)
     rgb, damage = _read_mended(canvas, canvas.extent, slide.level_for(mpp))
     shrink = math.ceil(max(rgb.shape) / THUMBNAIL_SIDE)
+    coarse = _reduced(rgb, MASK_MPP // mpp)
+    refuse_dark_field(coarse)
+    glass = glass_colour(coarse)
+    by_colour = colour_mask(coarse, glass)
+    tissue, ink = (
+        (by_colour, np.zeros_like(by_colour))
+        if tissue_rule == 1
+        else find_tissue(coarse, glass, by_colour)
+    )
     return Overview(
-        mask=find_tissue(_reduced(rgb, MASK_MPP // mpp)),
+        mask=tissue,
+        ink=ink,
+        colour_mask=by_colour,
+        is_he=looks_like_he(coarse, tissue, glass),
         thumbnail=_reduced(rgb, shrink),
         thumbnail_mpp=mpp * shrink,
         damage=[Box(*(side * mpp for side in box)) for box in damage],

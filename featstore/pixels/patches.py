@@ -221,6 +221,7 @@ class PatchCutter:
             else:
                 rgb, damage = survey.canvas.read(box)
                 image = self._device.upload(np.moveaxis(rgb, 2, 0).copy())
+            survey.sharpness.note(box, image, self._split)
         with self._clock("stain"):
             plain = {1: image}
             stained = {1: repaint(image)} if repaint else plain

@@ -3,8 +3,9 @@
 import numpy as np
 
 from featstore.pixels.canvas import Canvas
+from featstore.pixels.colour_mask import is_dirt
 from featstore.pixels.grid import spread_order
-from featstore.pixels.tissue import MASK_MPP, is_dirt
+from featstore.pixels.tissue import MASK_MPP
 from featstore.slides.reader import Box
 
 _WINDOWS = 64

@@ -1,112 +1,90 @@
-"""Tells tissue from glass, pen and unscanned areas by colour.
+"""Tells tissue from glass and ink, whatever the stain.
 
-Haematoxylin and eosin both absorb green more than red or blue. That holds however pale a section
-is, so no threshold is fitted to the slide, and a dark section cannot hide a pale one.
+The network decides. Colour and fine detail shift its odds where it is unsure: between pale fat
+and tinted film, and between blood and thin red ink.
 """
 
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
+from PIL import Image
 from scipy import ndimage
 
-from featstore.errors import SlideError
-from featstore.slides.reader import Box
+from featstore.pixels import segmenter
+from featstore.pixels.blocks import in_blocks
+from featstore.pixels.glass import DENSITY
 
-TISSUE_RULE = 1
+TISSUE_RULE = 2
 """Goes up whenever the same slide would get other locations."""
 
 MASK_MPP = 16
 
-_BLOCK, _MARGIN = 512, 12  # the margin is wider than all the filters together
-_DENSITY = -np.log(np.maximum(np.arange(256, dtype=np.float32), 1) / 255)
+_SHRINK = segmenter.SEGMENTER_MPP // MASK_MPP
+_MARGIN = _SHRINK * (segmenter.REACH + 2 * segmenter.STRIDE)  # with the filters after it
+_TISSUE, _INK = 1, 2
 
 
-def find_tissue(rgb: np.ndarray) -> np.ndarray:
-    """(H, W) bool from an (H, W, 3) uint8 picture of the whole slide at `MASK_MPP`."""
-    _refuse_dark_field(rgb)
-    glass = _DENSITY[_glass_colour(rgb)]
-    whole = Box(0, 0, rgb.shape[1], rgb.shape[0])
-    mask = np.zeros(whole.shape, bool)
-    for block in whole.split(_BLOCK, _BLOCK):
-        left, top, right, bottom = block
-        wide = Box(left - _MARGIN, top - _MARGIN, right + _MARGIN, bottom + _MARGIN) & whole
-        assert wide is not None
-        mask[block.within(whole)] = _classify(rgb[wide.within(whole)], glass)[block.within(wide)]
-    return mask
+class Masks(NamedTuple):
+    """(H, W) bool each, at `MASK_MPP`. Tissue under ink counts as ink."""
+
+    tissue: np.ndarray
+    ink: np.ndarray
 
 
-def is_dirt(pixels: np.ndarray) -> np.ndarray:
-    """(N,) bool from (N, 3) uint8: dark, and not the colour of a stain. Dust, ink or pigment."""
-    red, green, blue = _DENSITY[pixels.T]
-    return (np.maximum(red, green) > 0.5) & ~_stain_coloured(red, green, blue, bluest=1.5)
+def find_tissue(rgb: np.ndarray, glass: np.ndarray, by_colour: np.ndarray) -> Masks:
+    """From an (H, W, 3) uint8 slide at `MASK_MPP`, its glass's colour and its `colour_mask`."""
+    classes = in_blocks(partial(_classify, glass=DENSITY[glass]), _MARGIN, rgb, by_colour)
+    return Masks(classes == _TISSUE, classes == _INK)
 
 
-def _stain_coloured(
-    red: np.ndarray, green: np.ndarray, blue: np.ndarray, bluest: float = 1.25
+def _classify(rgb: np.ndarray, by_colour: np.ndarray, glass: np.ndarray) -> np.ndarray:
+    density = DENSITY[np.asarray(Image.fromarray(rgb).reduce(_SHRINK))] - glass
+    if np.abs(density).max() < 0.02:  # bare or unscanned, as most of some frames are
+        return np.zeros(by_colour.shape, np.uint8)
+
+    def enlarged(values: np.ndarray) -> np.ndarray:
+        picture = Image.fromarray(values.astype(np.float32))
+        fine = picture.resize((_SHRINK * picture.width, _SHRINK * picture.height))
+        return np.asarray(fine)[: len(rgb), : rgb.shape[1]]
+
+    bare, stained, inked = segmenter.class_scores(density)
+    he_coloured = by_colour[::_SHRINK, ::_SHRINK]
+    ink_odds = inked - np.maximum(bare, stained)
+    beside_ink = ndimage.maximum_filter(ink_odds > 2.5, 25)
+    # What has a stain's colour needs more proof, unless it lies beside certain ink.
+    ink = enlarged(ink_odds + np.where(beside_ink, 1, -1.5 * he_coloured)) > 0
+    found = enlarged(_tissue_odds(stained - bare, density, he_coloured, ink_odds > 0)) > 0
+    found &= ~ink
+    # Those outlines are soft. The pixels' own colours place the rim.
+    absorbs = DENSITY[rgb[..., 1]] > glass[1] + 0.04
+    tissue = found & (absorbs | ndimage.minimum_filter(found, 7))
+    tissue |= by_colour & ndimage.maximum_filter(found, 11)
+    return np.where(ink, np.uint8(_INK), tissue)
+
+
+def _tissue_odds(
+    odds: np.ndarray, density: np.ndarray, he_coloured: np.ndarray, ink: np.ndarray
 ) -> np.ndarray:
-    """From optical densities. `bluest` is the most red that is absorbed for each unit of green."""
-    coloured = green - np.minimum(red, blue) > np.maximum(0.03, 0.12 * green)
-    murky = (green > 0.45) & (red > 0.85 * green) & (blue > 0.72 * green)  # thin ink over tissue
-    return coloured & ~murky & (green > 0.03) & (red < bluest * green) & (blue < 1.6 * green)
+    """Log odds against glass.
 
-
-def _classify(rgb: np.ndarray, glass: np.ndarray) -> np.ndarray:
-    red, green, blue = (_DENSITY[rgb[..., c]] - glass[c] for c in range(3))
-    stained = _stain_coloured(red, green, blue)
-    if not stained.any():
-        return stained
-    # Blue ink can have haematoxylin's hue, but it is darker or smoother than any crowd of nuclei.
-    smooth = _spread(green) < 0.06 * green
-    blue_ink = (red > 0.97 * green) & (blue < 0.55 * green) & (smooth | (green > 1.4))
-    royal_blue_ink = (red > 0.82 * green) & (blue < 0.35 * green) & smooth
-    red_ink = (green > 1) & (blue > 0.85 * green) & (red < 0.25 * green) & smooth
-    ink = (np.maximum(red, green) > 0.3) & (blue_ink | royal_blue_ink | red_ink | ~stained)
-    strokes = _grow(_shrink(ink, 3), 7)  # with their blurred rims, and without lone specks
-    # Closing takes in fat cells, small lumens and clefts.
-    return _shrink(_grow(stained & ~strokes, 7), 7) & ~strokes
-
-
-def _glass_colour(rgb: np.ndarray) -> np.ndarray:
-    """The brightest even, nearly neutral colour that is common; white if there is none."""
-    step, (height, width) = max(1, round((rgb.size / 3 / 250_000) ** 0.5)), rgb.shape[:2]
-    here, *around = (
-        rgb[y : height - 3 + y : step, x : width - 3 + x : step].reshape(-1, 3).astype(np.int16)
-        for y, x in ((0, 0), (1, 1), (0, 3), (3, 0), (3, 2))
-        if min(height, width) > 3 or (y, x) == (0, 0)
-    )
-    even = np.all([np.abs(here - beside).max(axis=1, initial=0) <= 2 for beside in around], axis=0)
-    pale = here[even & (here.min(axis=1) >= 140) & (np.ptp(here, axis=1) <= 32)]
-    # Pure white may be the unscanned area, which can be most of the frame.
-    least = max(0.05 * np.count_nonzero(here.min(axis=1) < 254), 0.002 * len(here), 8)
-    common = []
-    while len(pale) > least:
-        bins = (pale // 4) @ np.array([64 * 64, 64, 1])
-        colour = np.median(pale[bins == np.bincount(bins).argmax()], axis=0).astype(np.int16)
-        near = np.abs(pale - colour).max(axis=1) <= 4
-        if near.sum() <= least:
-            break
-        common.append(colour)
-        pale = pale[~near]
-    # Beside a faintly tinted colour, pure white is the unscanned area and not the glass.
-    faint = [colour for colour in common if colour.min() < 253 and np.ptp(colour) <= 20]
-    return max(faint or common, key=lambda colour: colour.sum(), default=np.full(3, 255))
-
-
-def _refuse_dark_field(rgb: np.ndarray) -> None:
-    step = max(1, max(rgb.shape) // 512)
-    darkest = rgb[:-1:step, :-1:step].min(axis=2)  # the last row and column hold white padding
-    if darkest.size and np.median(darkest) < 25 and np.mean(darkest > 100) < 0.02:
-        raise SlideError(
-            "Its background is black, as in a fluorescence or dark-field scan. "
-            "Give a brightfield H&E slide."
-        )
-
-
-def _spread(values: np.ndarray) -> np.ndarray:
-    return ndimage.maximum_filter(values, 3) - ndimage.minimum_filter(values, 3)
-
-
-def _grow(mask: np.ndarray, size: int) -> np.ndarray:
-    return ndimage.maximum_filter(mask, size)
-
-
-def _shrink(mask: np.ndarray, size: int) -> np.ndarray:
-    return ndimage.minimum_filter(mask, size)
+    Film, shadows and smears have little colour, and lack detail along the rows or along the
+    columns. Fat is as pale, but has detail both ways. With more colour, tissue may be smooth.
+    """
+    fine = ndimage.uniform_filter(density[..., 1], 2)
+    along, down = (np.abs(fine - ndimage.median_filter(fine, size)) for size in ((1, 7), (7, 1)))
+    clear = ~ndimage.maximum_filter(ink, 3)
+    red, green, blue = (ndimage.uniform_filter(density[..., c] * clear, 9) for c in range(3))
+    detail = ndimage.uniform_filter(np.minimum(along, down).clip(max=0.02), 11)
+    detail /= np.abs(green) + 0.03
+    colour = np.maximum(np.abs(green - red), np.abs(green - blue))
+    for_detail = np.interp(detail, (0.012, 0.024, 0.035), (-6, 0, 2))
+    for_colour = np.interp(colour, (0.003, 0.007), (-4, 0))
+    least = np.interp(colour, (0.03, 0.045, 0.08), (-10, 0, 2))
+    odds = odds + np.maximum(for_detail + for_colour, least) + he_coloured
+    # Dirt gathers along a coverslip's edge, and a pen leaves smudges.
+    near_ink = ndimage.uniform_filter(ink.astype(np.float32), 35) > 0.05
+    odds -= 8 * (near_ink & (2 * green - red - blue < 0.004 + 0.1 * green) & (colour < 0.08))
+    # A pale pixel says little by itself, so it goes with those around it.
+    unsure = (density[..., 1] < 0.15) & ~(he_coloured & (colour > 0.03) & (odds > 0))
+    return np.where(unsure, ndimage.uniform_filter(odds.clip(-3, 3) * clear, 19), odds)

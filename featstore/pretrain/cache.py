@@ -84,7 +84,10 @@ class CachedPatches:
 class PatchCache:
     """Several processes may fill one cache at once."""
 
-    def __init__(self, root: Path, stain: StainChoice, device: Device) -> None:
+    def __init__(
+        self, root: Path, stain: StainChoice, device: Device, *, assume_he: bool = True
+    ) -> None:
+        self._assume_he = assume_he
         self._files = Folder(root)
         self._stain, self._device = stain, device
 
@@ -111,6 +114,8 @@ class PatchCache:
             if absent := [scale for scale in scales if not self.find(source, scale, rule)]:
                 with source.open() as slide:
                     found = survey(slide, CELL_UM, self._stain)
+                    if not self._assume_he:
+                        found.require_he(self._stain)
                     for scale in absent:
                         name = self._name(source, scale, rule)
                         self._cut(name, found, scale, pick(found, scale), readers)

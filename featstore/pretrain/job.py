@@ -43,6 +43,7 @@ def pretrain(
     scales: ScaleChoice = SCALES,
     stain: str | None = None,
     stain_target: PathLike | None = None,
+    assume_he: bool = False,
     mpp: float | None = None,
     manifest: PathLike | None = None,
     device: str = "auto",
@@ -149,7 +150,7 @@ def pretrain(
         trainer = Trainer(recipe, processes, output, checkpoint_every, say, listen)
         root = Path(cache).expanduser() if cache else output.cache
         with output.locked() if processes.leads else nullcontext():
-            Run(trainer, sources, starts, choice, root, result).all_scales(names)
+            Run(trainer, sources, starts, choice, root, result, assume_he).all_scales(names)
             processes.require_same("finished")  # the cache must outlast every process
     result.seconds = time.monotonic() - started
     return result

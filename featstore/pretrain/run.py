@@ -56,6 +56,7 @@ class Run:
     stain: StainChoice
     cache_root: Path
     result: PretrainResult
+    assume_he: bool = False
 
     @property
     def recipe(self) -> Hyperparameters:
@@ -63,7 +64,9 @@ class Run:
 
     @property
     def cache(self) -> PatchCache:
-        return PatchCache(self.cache_root, self.stain, self.trainer.processes.device)
+        return PatchCache(
+            self.cache_root, self.stain, self.trainer.processes.device, assume_he=self.assume_he
+        )
 
     @property
     def distinct(self) -> list[Source]:

@@ -24,14 +24,21 @@ def test_the_page_shows_each_slide_and_keeps_names_as_text(tmp_path):
     good, bad = result.slides
     assert (good.locations, good.regions) == (4, {"Tumor": 1})
     assert good.tissue_mm2 == pytest.approx(0.448**2, rel=0.05)
+    assert good.quality["tissue"] > 0.95 and good.quality["ink"] == good.ink_mm2 == 0
     assert "not a slide" in bad.error
     shaded = np.asarray(Image.open(tmp_path / "out" / good.pictures["tissue"]))
     assert shaded[:, 600:].max() < 160 < shaded[:, :400, 0].mean()
     page = browser.rendered(result.page)
     assert "&lt;img src=x&gt; 100% #é" in page
     pictures = [unquote(unescape(src)) for src in re.findall(r'<img src="([^"]*)"', page)]
-    assert len(pictures) == 4
+    assert len(pictures) == 5
     assert all((tmp_path / "out" / picture).is_file() for picture in pictures)
+
+
+def test_a_name_that_is_not_utf8_shows_as_escapes(slides, tmp_path):
+    (slides / "a.svs").rename(slides / "caf\udce9\x1b.svs")
+    page = preview(slides, tmp_path / "out").page.read_text(encoding="utf-8")
+    assert r"caf\xe9\x1b" in page
 
 
 def test_a_page_of_the_users_own_is_not_overwritten(slides, tmp_path):

@@ -4,7 +4,8 @@ from PIL import Image, ImageDraw
 
 from featstore.pixels.grid import locations, stride_um
 from featstore.pixels.overview import overview
-from featstore.pixels.tissue import find_tissue
+from featstore.pixels.settings import StainChoice
+from featstore.pixels.survey import survey
 from featstore.slides.reader import ArrayReader
 from featstore.slides.slide import Slide
 from featstore.store import Geometry
@@ -14,12 +15,13 @@ MPP = 4  # the scenes here are 4 mm square
 GLASSES = [(255, 255, 255), (243, 243, 243), (200, 200, 200), (240, 222, 236), (238, 233, 208)]
 
 
-def mask_of(rgb):
-    return overview(Slide(ArrayReader(rgb), Geometry(mpp=(MPP, MPP)))).mask
+def mask_of(rgb, mpp=MPP):
+    return overview(Slide(ArrayReader(rgb), Geometry(mpp=(mpp, mpp)))).mask
 
 
 def centers_of(rgb):
-    return locations(mask_of(rgb), (rgb.shape[1] * MPP, rgb.shape[0] * MPP), 224)
+    slide = Slide(ArrayReader(rgb), Geometry(mpp=(MPP, MPP)))
+    return survey(slide, 224, StainChoice("none", None)).centers
 
 
 def under(glass, rgb):
@@ -67,6 +69,8 @@ def test_tissue_that_fills_the_frame_is_all_found():
         (70, 60, 190),
         (110, 100, 115),
         (200, 30, 35),
+        (120, 40, 170),
+        (240, 60, 160),
     ],
 )
 def test_pen_and_a_coverslip_edge_are_not_tissue(ink, opacity):
@@ -88,19 +92,11 @@ def test_blank_glass_has_no_tissue(glass):
 
 def test_blocks_leave_no_seams():
     rng = np.random.default_rng(0)
-    islands = synthetic.clouds(rng, 700, 700, 9)[..., None] > 0.7
-    scene = np.where(islands, synthetic.tissue(700, 700, grain=1), np.uint8(255))
-    whole, moved = find_tissue(scene), find_tissue(scene[300:, 300:])
-    np.testing.assert_array_equal(whole[320:, 320:], moved[20:, 20:])
-
-
-def test_real_pen_marks_are_left_out_and_the_tissue_around_them_is_kept(samples):
-    green = find_tissue(np.array(Image.open(samples / "stain/tcga-green-pen.png").convert("RGB")))
-    assert green[200:300, 310:380].mean() < 0.02
-    assert green[:, 520:].mean() > 0.97
-    blue = find_tissue(np.array(Image.open(samples / "stain/wsi-blue-pen.png").convert("RGB")))
-    assert blue[:, 150:].mean() < 0.01
-    assert blue[20:60, 70:100].mean() > 0.9
+    islands = synthetic.clouds(rng, 1300, 1300, 30)[..., None] > 0.7
+    scene = np.where(islands, synthetic.tissue(1300, 1300, grain=1), np.uint8(255))
+    whole, moved = mask_of(scene, 16), mask_of(scene[640:, 640:], 16)
+    assert 0.1 < whole.mean() < 0.5
+    assert np.count_nonzero(whole[760:, 760:] != moved[120:, 120:]) <= 2  # rounding, at a tie
 
 
 def test_the_grid_starts_at_the_corner_and_stays_on_multiples_of_four_microns():

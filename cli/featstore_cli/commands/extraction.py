@@ -49,6 +49,11 @@ _SLIDE_OPTIONS = [
         metavar="IMAGE",
         help="A picture of H&E tissue to normalise to, in place of the built-in target.",
     ),
+    click.option(
+        "--assume-he",
+        is_flag=True,
+        help="Declare the slides H&E, so that they are normalised whatever their colours.",
+    ),
 ]
 _overlap = click.option(
     "--overlap",
@@ -175,6 +180,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option(
     "--repair", is_flag=True, help="Check all finished slides' checksums, and redo damaged ones."
 )
+@click.option("--redo-tissue", is_flag=True, help="Redo the slides that have an older tissue rule.")
 @restore_option
 @click.option(
     "--log-format",

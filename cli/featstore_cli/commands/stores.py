@@ -31,6 +31,10 @@ def info(store: str, as_json: bool) -> None:
             f"stain normalisation: {recipe.stain or 'unknown'}"
         )
     lines += describe_missing(found.missing)
+    for rule in sorted(set(found.tissue_rules.values())):
+        slides = [slide for slide, own in found.tissue_rules.items() if own == rule]
+        advice = "; `extract --redo-tissue` brings them up to date" if rule == 1 else ""
+        lines.append(f"tissue rule {rule}: {count(len(slides), 'slide')} ({some(slides)}){advice}")
     lines += [f"from {origin}: {count(n, 'slide')}" for origin, n in found.origins.items()]
     lines += [f"no tissue: {', '.join(found.empty)}"] if found.empty else []
     lines += [f"failed: {slide}: {reason}" for slide, reason in found.failed.items()]

@@ -129,7 +129,7 @@ class _Run:
     @property
     def pixels(self) -> dict[str, Any]:
         """The options that pretraining and extraction share."""
-        shared = self.plan.model_dump(include={"stain_target", "device"})
+        shared = self.plan.model_dump(include={"stain_target", "assume_he", "device"})
         return shared | {"scales": self.scales, "stain": self.stain.method}
 
     def everything(self) -> Comparison:

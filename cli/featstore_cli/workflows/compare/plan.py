@@ -134,6 +134,7 @@ class Plan(Options):
     imagenet: Weights = DEFAULT_ENCODER
     stain: str | None = None
     stain_target: File | None = None
+    assume_he: bool = False
     device: str = "auto"
     seed: int = Field(default=0, ge=0)
     allow_overlap: bool = False

@@ -1,0 +1,1 @@
+"""Fits and measures the tissue mask on a folder of labelled pictures. See docs/tissue.md."""
