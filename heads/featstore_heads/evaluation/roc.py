@@ -24,6 +24,8 @@ class Roc(NamedTuple):
 
     @staticmethod
     def mean(classes: Sequence["Roc"]) -> "Roc":
+        if len(classes) == 1:
+            return classes[0]
         points = zip(*(own.points for own in classes), strict=True)
         curve = np.mean([own.sensitivity for own in classes], axis=0)
         return Roc(curve, [Statistic.mean(own) for own in points])

@@ -95,7 +95,8 @@ def against_the_rest(
     members = {name: int(key in keys) for key, name in names.items()}
     rest, chosen = ([name for name, side in members.items() if side == own] for own in (0, 1))
     positive = " or ".join(chosen)
-    return [rest[0] if len(rest) == 1 else f"not {positive}", positive], members
+    others = f"not {positive}" if len(chosen) == 1 else f"neither {' nor '.join(chosen)}"
+    return [rest[0] if len(rest) == 1 else others, positive], members
 
 
 def model_classes(

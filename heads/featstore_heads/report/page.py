@@ -94,6 +94,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        optimized=False,  # a template is used once, so that would cost more than it saves
     )
     environment.filters |= {"short": numbers.shortened, "capitalised": capitalised}
     environment.globals |= {

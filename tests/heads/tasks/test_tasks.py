@@ -216,7 +216,7 @@ def test_several_classes_against_the_rest_carry_over_to_scoring(clinic, other_cl
 
     options = {"target": "stage", "positive": ["III", "IV"], "labels": staged(clinic, None)[1]}
     result = train(clinic, tmp_path / "m", "classification", head="linear", sets="5x", **options)
-    assert result.results.classes == ["not III or IV", "III or IV"]
+    assert result.results.classes == ["neither III nor IV", "III or IV"]
     rows, labels = staged(other_clinic, "IIIb")
     new = score(result.model, other_clinic.path, out=tmp_path / "s.csv", labels=labels)
     expected = [None] + [result.results.classes[row["stage"] in ("III", "IV")] for row in rows[1:]]
