@@ -4,8 +4,10 @@ python -m benchmarks.int8_accuracy WORK_DIR keeps its stores there, and uses the
 """
 
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tifffile
@@ -80,6 +82,13 @@ def hard_patches() -> None:
         show(name, cosines(exact.numpy(), fast.numpy()), f"{redone} in float32")
 
 
+def train(store: Path, out: Path, **options: Any) -> featstore_heads.TrainResult:
+    labels = {"labels": samples() / "cohort/labels.csv", "target": "diagnosis"}
+    return featstore_heads.train(
+        store, **labels, positive="malignant", split_by="slide", out=out, **options
+    )
+
+
 def cohort(work: Path) -> None:
     paths = [work / f"{precision}.zarr" for precision in ("float32", "auto")]
     for path in paths:
@@ -90,13 +99,10 @@ def cohort(work: Path) -> None:
         exact, fast = (np.concatenate([s[i].features(name) for i in s.slide_ids]) for s in stores)
         found = cosines(exact, fast)
         show(f"The cohort at {name}", found, f"{(found > 0.999999).sum()} in float32")
-    labels = {"labels": samples() / "cohort/labels.csv", "target": "diagnosis"}
     for head in ("blend", "linear", "mlp"):
         model = work / head
         if not model.exists():
-            featstore_heads.train(
-                paths[0], **labels, positive="malignant", split_by="slide", head=head, out=model
-            )
+            train(paths[0], model, head=head)
         before, after = (
             featstore_heads.score(model, p, out=work / "scores.csv").rows for p in paths
         )
@@ -109,7 +115,18 @@ def cohort(work: Path) -> None:
         print(f"Largest change of a slide's probability, {head} head: {moved}")
 
 
+def dense_auc(work: Path) -> None:
+    if not (work / "dense.zarr").exists():
+        extract(samples() / "cohort/slides", work / "dense.zarr", dense=True, device="cpu")
+    for name in ("float32", "auto", "dense"):
+        for head in ("blend", "linear"):
+            with tempfile.TemporaryDirectory() as model:
+                found = train(work / f"{name}.zarr", Path(model), head=head, repeats=5)
+            print(f"The ensemble's AUC, {name}, {head} head: {found.auc['ensemble']}", flush=True)
+
+
 if __name__ == "__main__":
     print("| Patches | Rows | Mean cosine | Lowest |")
     hard_patches()
     cohort(Path(sys.argv[1]))
+    dense_auc(Path(sys.argv[1]))

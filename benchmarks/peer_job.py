@@ -5,6 +5,7 @@ peer_job.py PEER WEIGHTS OUT best SLIDE       finds the fastest batch size
 """
 
 import json
+import os
 import resource
 import sys
 import time
@@ -81,7 +82,8 @@ def main(peer: str, weights: str, out: str, batch: str, *slides: str) -> dict:
         places = [Path(out, f"{mpp}-{number}") for number in range(len(slides))]
         count = sum(job(model, s, mpp, int(batch), p) for s, p in zip(slides, places, strict=True))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-        stages.append({"embeddings": count, "ended": time.time(), "peak_gb": peak})
+        cpu = sum(os.times()[:4])
+        stages.append({"embeddings": count, "ended": time.time(), "peak_gb": peak, "cpu": cpu})
     return {"stages": stages}
 
 

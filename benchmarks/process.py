@@ -16,6 +16,7 @@ class Run(NamedTuple):
     seconds: float
     peak_gb: float
     stdout: str
+    cpu_seconds: float = 0
 
     def json(self) -> Any:
         return json.loads(self.stdout)
@@ -33,4 +34,5 @@ def timed(*command: object) -> Run:
         messages.seek(0)
         if process.returncode:
             raise SystemExit(f"{command} failed:\n{messages.read()}")
-        return Run(seconds, usage.ru_maxrss * 1024 / 1e9, out.read())
+        cpu_seconds = usage.ru_utime + usage.ru_stime
+        return Run(seconds, usage.ru_maxrss * 1024 / 1e9, out.read(), cpu_seconds)
