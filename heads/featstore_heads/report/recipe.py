@@ -27,9 +27,10 @@ _HEADS = {
     "paper": "The published three-layer MLP, trained with SGD (batch 256, momentum 0.9, learning "
     "rate 0.001, 20 warm-up steps, cosine annealing) on every row, without class weights. The "
     "validation fold's patch AUC picks the epoch.",
-    "attention": "Gated attention pooling on standardised features. Its classifier starts from the "
-    "linear head's solution, and all its layers are trained with AdamW on slides in which classes "
-    "and patients are equally likely. The validation fold's slide AUC picks the epoch.",
+    "attention": "Gated attention pooling on standardised features. Its classifier starts from "
+    "ridge models of the slides' means, and all its layers are trained with AdamW on slides in "
+    "which classes and patients are equally likely. The validation fold's slide AUC picks the "
+    "epoch.",
 }
 _RIDGE = (
     "{} with a ridge penalty, on each patient's standardised {} of the features. It learns from "

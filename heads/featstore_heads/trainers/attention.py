@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy
 from featstore.runtime import torch_defaults
 from featstore_heads.data.bags import Bags
 from featstore_heads.trainers import networks
+from featstore_heads.trainers.blend import blend_of_means
 from featstore_heads.trainers.interface import Fit, Job, Prediction, Predictor, Tensors
-from featstore_heads.trainers.linear import Linear
 from featstore_heads.trainers.networks import Dense, EarlyStopping, Network
 
 _BAGS_PER_STEP = 8
@@ -51,7 +51,7 @@ class AttentionNetwork(Network):
 
 @dataclass(frozen=True)
 class Attention:
-    """Starts from the linear head's solution, and trains on balanced slides, `bag_rows` of each.
+    """Starts as a linear model of slides' means, and trains on `bag_rows` of balanced slides.
 
     Predictions pool all of a slide's rows. An epoch is `epoch_steps` batches of eight slides.
     """
@@ -69,7 +69,7 @@ class Attention:
     def fit(self, train: Bags, validation: Bags, job: Job) -> Fit:
         network = AttentionNetwork(train.dim, self.width, train.classes).randomise(job.seed)
         network.standardise_for(train)
-        network.start_as_linear(Linear().fit(train, validation, job).tensors)
+        network.start_as_linear(blend_of_means(train, validation))
         numbers = validation.spread(_VALIDATION_ROWS)
         rows, starts = validation.take(numbers), range(0, len(numbers), 2048)
         pieces = [network.standardised(rows[start : start + 2048]) for start in starts]

@@ -4,8 +4,10 @@ It learns from the training and the validation slides, with a cross-validation a
 docs/head-speed.md says on which tasks the constants were chosen.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -43,6 +45,20 @@ class _View:
 
 
 @dataclass(frozen=True)
+class _Blended:
+    """A model is (K, S + 1): each class's slopes on the centred values, and its intercept.
+
+    `models` have learnt from all bags. `blend` has two that give logits: one without the
+    validation bags and one with them. `held_out` has (B, K) probabilities from the inner fits.
+    """
+
+    models: np.ndarray
+    separations: list["_Separation"]
+    blend: np.ndarray
+    held_out: np.ndarray
+
+
+@dataclass(frozen=True)
 class Blend:
     """A slide's probabilities come from the blend, and a location's from one of its models."""
 
@@ -51,41 +67,72 @@ class Blend:
     def fit(self, train: Bags, validation: Bags, job: Job) -> Fit:
         bags = Bags([*train.parts, *validation.parts], train.classes)
         summaries = np.stack([own for part in bags.parts for own in part.summaries])
-        center = summaries.mean(axis=0, dtype=np.float64)
-        summaries -= center.astype(np.float32)
-        groups = _inner_folds(train, validation)
-        models, priors = _fit_models(bags, summaries, center, groups)
+        center, variance = _centre(summaries)
+        mean = slice(bags.dim)
+        views = chain(
+            [_summary_view(summaries, variance, bags.dim)],
+            _mean_views(bags, summaries[:, mean], variance[mean]),
+        )
+        found = _cross_validate(bags, summaries, views, _inner_folds(train, validation))
+        slide = found.blend.copy()
+        slide[..., -1] -= slide[..., :-1] @ center
 
-        scores = np.empty((len(models), len(bags), bags.classes))
-        for group in range(groups.max() + 1):
-            own, slides = models[:, group], summaries[groups == group]
-            scores[:, groups == group] = slides @ own[..., :-1].mT + own[:, None, :, -1]
-        separations = [_Separation(own, bags) for own in scores]
-        merits = np.array([own.merit for own in separations])
-        shares = softmax(_SHARPNESS * merits + np.log(priors))
-        shares /= [own.total_deviation for own in separations]
-        blended = np.tensordot(shares, scores, 1)
-        scale, bias = _Separation(blended, bags).logits()
-        slide = scale * np.tensordot(shares, models[:, -2:], 1)
-        slide[..., -1] += bias - slide[..., :-1] @ center
-
-        rows, part = models[_PATCH_MODEL, -1], slice(bags.dim)
-        within = _within_variance(bags, rows[:, part])
-        row_scale, row_bias = separations[_PATCH_MODEL].logits(within)
-        patch = {
-            "weight": row_scale * rows[:, part],
-            "bias": row_scale * rows[:, -1] + row_bias,
-            "center": center[part],
-        }
-        numbers, best = [*map(float, range(1, len(models) + 1))], int(merits.argmax())
+        rows = found.models[_PATCH_MODEL]
+        scale, bias = found.separations[_PATCH_MODEL].logits(_within_variance(bags, rows[:, mean]))
+        rows = np.c_[scale * rows[:, mean], scale * rows[:, -1] + bias]
+        merits = [own.merit for own in found.separations]
+        numbers, best = [*map(float, range(1, len(merits) + 1))], int(np.argmax(merits))
         return Fit(
-            {name: own.astype(np.float32) for name, own in patch.items()} | {"slide": slide[1]},
-            Curve("Model in the blend", "Inner separation (z)", numbers, merits.tolist(), best),
-            inner=InnerFits(softmax(scale * blended + bias), slide[0]),
+            {**_linear_tensors(rows, center[mean]), "slide": slide[1]},
+            Curve("Model in the blend", "Inner separation (z)", numbers, merits, best),
+            inner=InnerFits(found.held_out, slide[0]),
         )
 
     def load(self, tensors: Tensors) -> SlidePredictor:
         return SlidePredictor(Linear().load(tensors), tensors["slide"])
+
+
+def blend_of_means(train: Bags, validation: Bags) -> Tensors:
+    """A linear head for slides' mean rows. The validation slides only weight its models."""
+    bags = Bags([*train.parts, *validation.parts], train.classes)
+    means = np.concatenate([part.moments.means for part in bags.parts])
+    center, variance = _centre(means)
+    views = _mean_views(bags, means, variance)
+    found = _cross_validate(bags, means, views, _inner_folds(train, validation))
+    return _linear_tensors(found.blend[0], center)
+
+
+def _cross_validate(
+    bags: Bags, values: np.ndarray, views: Iterable[_View], groups: np.ndarray
+) -> _Blended:
+    """Fits the views' models without each group of the (B, S) centred values, and with all."""
+    used = groups != np.arange(groups.max() + 2)[:, None]
+    models, priors = _fit_models(bags, views, used, values.shape[1])
+    scores = np.empty((len(models), len(bags), bags.classes))
+    for group in range(groups.max() + 1):
+        own, tested = models[:, group], groups == group
+        scores[:, tested] = values[tested] @ own[..., :-1].mT + own[:, None, :, -1]
+    separations = [_Separation(own, bags) for own in scores]
+    shares = softmax(_SHARPNESS * np.array([own.merit for own in separations]) + np.log(priors))
+    shares /= [own.total_deviation for own in separations]
+    blended = np.tensordot(shares, scores, 1)
+    scale, bias = _Separation(blended, bags).logits()
+    blend = scale * np.tensordot(shares, models[:, -2:], 1)
+    blend[..., -1] += bias
+    return _Blended(models[:, -1], separations, blend, softmax(scale * blended + bias))
+
+
+def _centre(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Subtracts the mean of (B, S) values from them, and gives it and their variance."""
+    center = values.mean(axis=0, dtype=np.float64)
+    values -= center.astype(np.float32)
+    variance = values.var(axis=0)
+    return center, variance * (variance > (1e-6 * center) ** 2)  # less is only rounding
+
+
+def _linear_tensors(model: np.ndarray, center: np.ndarray) -> Tensors:
+    tensors = {"weight": model[:, :-1], "bias": model[:, -1], "center": center}
+    return {name: own.astype(np.float32) for name, own in tensors.items()}
 
 
 def _inner_folds(train: Bags, validation: Bags) -> np.ndarray:
@@ -99,18 +146,18 @@ def _inner_folds(train: Bags, validation: Bags) -> np.ndarray:
 
 
 def _fit_models(
-    bags: Bags, summaries: np.ndarray, center: np.ndarray, groups: np.ndarray
+    bags: Bags, views: Iterable[_View], used: np.ndarray, size: int
 ) -> tuple[np.ndarray, list[float]]:
-    """(7, G + 1, K, S + 1) slopes and intercept, without each group and then with all; priors."""
+    """(M, F, K, size + 1) slopes and intercept for the (F, B) `used` bags, and the M priors."""
     members = np.eye(bags.classes)[bags.labels].T
-    weights = bags.weights * (groups != np.arange(groups.max() + 2)[:, None])
+    weights = bags.weights * used
     weights /= bags.classes * (weights @ members.T)[:, bags.labels]
     models, priors = [], []
-    for view in _views(bags, summaries, center):
+    for view in views:
         # The classes' targets sum to zero, so the first needs no solve of its own.
         targets = members[1:] - 1 / bags.classes
         slopes, intercepts = ridge_regressions(view.features, targets, weights, view.ridges)
-        own = np.zeros((*slopes.shape[:2], bags.classes, len(center) + 1), np.float32)
+        own = np.zeros((*slopes.shape[:2], bags.classes, size + 1), np.float32)
         width = slopes.shape[-1]
         own[:, :, 1:, :width] = view.restore(slopes.reshape(-1, width)).reshape(slopes.shape)
         own[:, :, 1:, -1] = intercepts
@@ -120,28 +167,27 @@ def _fit_models(
     return np.concatenate(models), priors
 
 
-def _views(bags: Bags, summaries: np.ndarray, center: np.ndarray) -> Iterator[_View]:
-    variance = summaries.var(axis=0, dtype=np.float64)
-    variance[variance < (1e-6 * center) ** 2] = 0  # only rounding makes these differ
-    blocks = zip(summary_blocks(bags.dim), (1, 0.5, 1), strict=True)
-    factor = np.concatenate(
-        [
-            _inverse_deviation(own := variance[block]) * np.sqrt(share * _BLOCK_VARIANCE / len(own))
-            for block, share in blocks
-        ],
-        dtype=np.float32,
-    )
-    yield _View(summaries * factor, lambda slopes: slopes * factor, (1, 3), 1)
-    means, first = summaries[:, : bags.dim], factor[: bags.dim]
-    yield _View(means * first, lambda slopes: slopes * first, (1, 3), 0.3)
-    yield _whitened(bags, means * (first > 0), variance[: bags.dim])
+def _summary_view(summaries: np.ndarray, variance: np.ndarray, dim: int) -> _View:
+    blocks = zip(summary_blocks(dim), (1, 0.5, 1), strict=True)
+    factor = np.concatenate([_block_factor(variance[block], share) for block, share in blocks])
+    return _View(summaries * factor, lambda slopes: slopes * factor, (1, 3), 1)
+
+
+def _mean_views(bags: Bags, means: np.ndarray, variance: np.ndarray) -> Iterator[_View]:
+    factor = _block_factor(variance, 1)
+    yield _View(means * factor, lambda slopes: slopes * factor, (1, 3), 0.3)
+    yield _whitened(bags, means * (factor > 0), variance)
+
+
+def _block_factor(variance: np.ndarray, share: float) -> np.ndarray:
+    return _inverse_deviation(variance) * math.sqrt(share * _BLOCK_VARIANCE / len(variance))
 
 
 def _inverse_deviation(variance: np.ndarray) -> np.ndarray:
     """With a floor, so that a feature that barely varies here cannot swamp a new slide's score."""
     varying = variance > 0
     floor = 1e-3 * np.median(variance[varying]) if varying.any() else 1
-    return varying / np.sqrt(variance + floor)
+    return (varying / np.sqrt(variance + floor)).astype(np.float32)
 
 
 def _whitened(bags: Bags, means: np.ndarray, between: np.ndarray) -> _View:
@@ -153,7 +199,7 @@ def _whitened(bags: Bags, means: np.ndarray, between: np.ndarray) -> _View:
     for other in moments[2:]:
         covariance += other.scatter
     covariance /= sum(own.count for own in moments)
-    factor = _inverse_deviation(covariance.diagonal() + between).astype(np.float32)
+    factor = _inverse_deviation(covariance.diagonal() + between)
     covariance *= factor
     covariance *= factor[:, None]
     covariance[np.diag_indices(bags.dim)] += np.clip(bags.dim / bags.sizes.sum(), 0.3, 3)

@@ -25,7 +25,7 @@ def test_a_network_that_cannot_beat_the_linear_head_is_still_trained(head, tmp_p
         assert tensors["output.weight"][:, 4:].any()
         assert all(values.any() for name, values in tensors.items() if name.endswith("weight"))
     report = result.report.read_text(encoding="utf-8")
-    assert "starts from the linear head" in report
+    assert "starts from" in report
     assert "training steps" in report and "(0 to" not in report
 
 
