@@ -2,7 +2,7 @@
 
 python -m benchmarks.heads WORK_DIR [--size small|large] [--parts PART,...]
 
-The parts are linear, paper, mlp and attention, and when asked for, memory and accuracy.
+The parts are blend, linear, paper, mlp and attention, and when asked for, memory and accuracy.
 The small store takes 1.2 GB of WORK_DIR, and the large one 12.3 GB.
 """
 
@@ -59,6 +59,15 @@ class Bench:
             return 3 * sum(int(row["locations"]) for row in csv.DictReader(file))
 
 
+def blend(bench: Bench) -> None:
+    runs = [(bench.train("--head", "blend"), bench.train("--head", "linear")) for _ in range(3)]
+    ours, theirs = (median(run.seconds for run in own) for own in zip(*runs, strict=True))
+    print(
+        f"blend: {ours:.1f} s, {runs[0][0].peak_gb:.1f} GB, {_aucs(runs[0][0])}; linear "
+        f"{theirs:.1f} s, {_aucs(runs[0][1])}; {ours / theirs:.2f}x its time (medians of three)"
+    )
+
+
 def linear(bench: Bench) -> None:
     runs = [bench.train("--head", "linear") for _ in range(3)]
     fits = 2 if bench.large else FITS
@@ -111,7 +120,7 @@ def attention(bench: Bench) -> None:
 
 def memory(bench: Bench) -> None:
     size = sum(path.stat().st_size for path in Path(bench.store).rglob("*") if path.is_file()) / 1e9
-    for head in ("linear", "mlp"):
+    for head in ("blend", "linear", "mlp"):
         run = bench.train("--head", head, "--memory", f"{size / 4:.2f}GB")
         print(
             f"{head} on {size:.1f} GB with a budget of {size / 4:.2f} GB: peak {run.peak_gb:.2f} "
@@ -135,11 +144,11 @@ def _aucs(run: Run) -> str:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (linear, paper, mlp, attention, memory, accuracy)}
+    parts = {part.__name__: part for part in (blend, linear, paper, mlp, attention, memory, accuracy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--size", choices=SIZES, default="small")
-    parser.add_argument("--parts", default="linear,paper,mlp,attention")
+    parser.add_argument("--parts", default="blend,linear,paper,mlp,attention")
     parser.add_argument("--seed", type=int, default=3, help="draws the store")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)

@@ -225,8 +225,8 @@ class _Separation:
     def __init__(self, scores: np.ndarray, bags: Bags) -> None:
         self._classes = classes = bags.classes
         means = (np.eye(classes)[bags.labels].T * bags.weights * classes) @ scores
-        self._own = means.diagonal()
-        self._gaps = (self._own - means.mean(axis=0)) * classes / (classes - 1)
+        self._middle = means.mean(axis=0)
+        self._gaps = (means.diagonal() - self._middle) * classes / (classes - 1)
         within = bags.weights @ (scores - means[bags.labels]) ** 2
         # Slides that are all alike have no deviation, and then any lead is a perfect one.
         self._variance = np.maximum(within, 1e-6 * self._gaps**2 + 1e-12)
@@ -241,5 +241,5 @@ class _Separation:
         widths = np.maximum(np.sqrt(self._variance + added_variance), self._gaps / most)
         gaps = np.maximum(self._gaps, least * widths)
         scale = (self._classes - 1) / self._classes * gaps.sum() / (widths**2).sum()
-        own = np.maximum(self._own, 0) * (self._classes > 2)  # two classes lie alike about zero
-        return float(scale), -0.5 * scale * own
+        leads = np.maximum(self._gaps, 0) * (self._classes - 1) / self._classes
+        return float(scale), -scale * (self._middle + leads / 2)
