@@ -91,3 +91,9 @@ def keep_freed_memory(most: int) -> None:
         libc.mallopt(_M_TOP_PAD, most // 16)
         # Threads that share a pool reuse each other's buffers, rather than each keep its own.
         libc.mallopt(_M_ARENA_MAX, max(1, allowed_cpus() // 4))
+
+
+def release_freed_memory() -> None:
+    """Gives back the gaps that buffers of many different sizes leave in glibc's heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

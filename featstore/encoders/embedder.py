@@ -125,7 +125,8 @@ class Embedder:
                     break
                 types.pop(0)
         if not self.unchecked():
-            used = {self._key(name, types[0]) for name, types in self._types.items()}
+            patchwise = (name for name, encoder in self._encoders.items() if not encoder.dense)
+            used = {self._key(name, self._types[name][0]) for name in patchwise}
             self._networks = {key: b for key, b in self._networks.items() if key in used}
 
     def _cosine(self, name: str, patches: Tensor, expected: np.ndarray) -> float:

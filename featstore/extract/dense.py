@@ -11,12 +11,14 @@ from featstore.encoders.encoder import Stage
 from featstore.extract.tiling import Tile, plan_tiles, receptive_fields
 from featstore.pixels.patches import PatchCutter, Region, View
 from featstore.pixels.survey import Survey
+from featstore.resources import release_freed_memory
 
 CPU_TILE, GPU_TILE = 448, 896
 """Pixels a side. No row depends on them: a CPU wants a tile in its cache, and a GPU few calls."""
 
 _BAND = 14_336  # canvas pixels: a slide is swept in bands, so what is held does not grow with it
 _SWATH = 4  # rows of tiles, taken along diagonals so that a tile seldom waits for its neighbour
+_TILES_PER_TRIM = 32
 
 
 class Work(NamedTuple):
@@ -50,7 +52,9 @@ def sweep(
         regions = [Region(views[own.name], own.tile.pixels) for own in work]
         damage = set()
         with closing(cutter.regions(survey, regions)) as read:
-            for own, (pixels, damaged) in zip(work, read, strict=True):
+            for number, (own, (pixels, damaged)) in enumerate(zip(work, read, strict=True), 1):
+                if not number % _TILES_PER_TRIM:
+                    release_freed_memory()
                 damage.update(damaged)
                 yield own, pixels
         for box in damage:
