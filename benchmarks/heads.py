@@ -144,7 +144,9 @@ def _aucs(run: Run) -> str:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (blend, linear, paper, mlp, attention, memory, accuracy)}
+    parts = {
+        part.__name__: part for part in (blend, linear, paper, mlp, attention, memory, accuracy)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--size", choices=SIZES, default="small")
