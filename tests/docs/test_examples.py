@@ -72,6 +72,7 @@ def test_the_tutorial(tmp_path):
     ran = run("bash", "".join(blocks(page("tutorial"), "sh")), tmp_path)
     assert "synthetic" in ran.stderr.splitlines()[0]
     assert "Report: featstore-demo/model/report.html" in ran.stderr
+    assert "featstore view featstore-demo/cohort.zarr --model featstore-demo/model" in ran.stderr
     python("tutorial", folder)
 
     def probabilities(name):
