@@ -2,6 +2,7 @@
 
 peer_job.py PEER WEIGHTS OUT BATCH SLIDE...   10×, then 5× and 2.5×, each on a grid of its own
 peer_job.py PEER WEIGHTS OUT best SLIDE       finds the fastest batch size
+peer_job.py vit NAME OUT BATCH SLIDE         LazySlide with a timm ViT at 20×
 """
 
 import json
@@ -38,7 +39,7 @@ def lazyslide_job(model: torch.nn.Module, slide: str, mpp: float, batch: int, ou
     features = lazyslide.tl.feature_extraction(
         wsi,
         model,
-        model_name="resnet50",
+        model_name="encoder",
         transform=v2.Compose(steps),
         batch_size=batch,
         device="cpu",
@@ -68,7 +69,16 @@ def tiatoolbox_job(model: torch.nn.Module, slide: str, mpp: float, batch: int, o
     return zarr.open(str(next(iter(written.values()))), mode="r")["features"].shape[0]
 
 
+def vit_job(name: str, out: str, batch: str, slide: str) -> dict:
+    import timm
+
+    model = timm.create_model(f"hf-hub:{name}", pretrained=True, img_size=224).eval()
+    return {"embeddings": lazyslide_job(model, slide, 0.5, int(batch), Path(out, "slide"))}
+
+
 def main(peer: str, weights: str, out: str, batch: str, *slides: str) -> dict:
+    if peer == "vit":
+        return vit_job(weights, out, batch, *slides)
     job, model = {"lazyslide": lazyslide_job, "tiatoolbox": tiatoolbox_job}[peer], resnet(weights)
     if batch == "best":
         seconds = {}
