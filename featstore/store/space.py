@@ -111,7 +111,8 @@ class Recipe(_Complete):
         return f"{text} (dense)" if self.dense else text
 
     def describe_encoder(self) -> str:
-        return f"{self.encoder} (weights {self.weights[:12]})" if self.weights else self.encoder
+        pooled = f", pooling {self.pooling}" if self.pooling else ""
+        return self.encoder + (f" (weights {self.weights[:12]}{pooled})" if self.weights else "")
 
     def differences(self, other: "Recipe") -> list[tuple[str, str]]:
         """What differs and how, ours first. Features can be used together if nothing does."""
