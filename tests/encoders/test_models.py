@@ -214,3 +214,15 @@ def test_a_packed_configuration_cannot_name_code_to_fetch(tmp_path):
     save_file(encoder.model.tensors, tmp_path / "p.safetensors", {BLUEPRINT: json.dumps(blueprint)})
     with pytest.raises(FeatstoreError, match="not a plain image encoder"):
         load(tmp_path / "p.safetensors")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("make", [tiny_models.timm_vit, tiny_models.transformers_vit])
+def test_a_gpu_gives_the_cpus_rows_in_float16(tmp_path, make):
+    encoder = load(make(tmp_path)[1], pooling="cls+mean", resize_px=256, crop_px=224)
+    pixels, found = torch.tensor(PATCHES).permute(0, 3, 1, 2).float().cuda(), []
+    with Embedder({"vit": encoder}, pick_device("cuda")) as embedder:
+        embedder.check({"vit": pixels})
+        embedder.submit("vit", pixels, found.append).result()
+    assert embedder.arithmetic("vit") == "float16"
+    assert oracles.cosines(found[0], rows(encoder, PATCHES)).min() > 0.999

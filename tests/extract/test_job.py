@@ -80,7 +80,7 @@ def test_a_slide_keeps_its_record_mask_and_thumbnail(slides, store):
     ("options", "difference"),
     [
         ({"encoder": "timm/resnet50.a1_in1k"}, "encoder at 10x.*tv_in1k.*a1_in1k"),
-        ({"stain": "none"}, "stain method: vahadane against none"),
+        ({"stain": "none"}, "stain method at 10x: vahadane against none"),
         ({"stain_target": "target.png"}, "stain target"),
         ({"scales": "5,10"}, "scales.: 10x against 5x, 10x"),
         ({"overlap": 0.5}, "stride of 224 µm.*112 µm"),
@@ -224,7 +224,7 @@ def test_a_clash_of_ids_is_reported_before_any_work(slides, store):
 @pytest.mark.parametrize(
     "options",
     [
-        {"scales": "20"},
+        {"scales": "30"},
         {"overlap": 50},
         {"mpp": 20},
         {"mpp": float("nan")},
