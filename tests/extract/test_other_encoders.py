@@ -16,11 +16,13 @@ from torch import nn
 
 import featstore
 from featstore.errors import FeatstoreError, FeatureSpaceError, SettingsError
-from featstore.exchange import merge, pack
+from featstore.exchange import export, import_features, merge, pack
 from featstore.extract import check_probe, extract
 from featstore.pixels import nesting
 from featstore.pixels.canvas import Canvas
 from featstore.pixels.grid import stride_um
+from featstore.store.regions import rows_in_region
+from featstore_heads.report.heatmap import cell_size
 from tests import oracles, synthetic, tiny_models
 from tests.tiny_models import scaled
 
@@ -225,3 +227,26 @@ def test_real_dinov2_at_20x_gives_the_rows_of_timm_and_transformers(samples, tmp
     assert len(slide) == 4
     for name, rows in expected.items():
         assert oracles.cosines(slide.features(name)[:2], rows.numpy()).min() >= 0.999
+
+
+def test_outlines_heatmaps_and_exports_follow_the_fine_grids(tmp_path):
+    """Left of x = 112 µm is outlined: the first column of 20× and the first two of 40×."""
+    ring = [[0, 0], [448, 0], [448, 896], [0, 896], [0, 0]]
+    outline = {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}}
+    for number in range(6):
+        scan(tmp_path / f"in/s{number}.svs", 0.25, (224, 224), number)
+        (tmp_path / f"in/s{number}.geojson").write_text(json.dumps(outline | {"properties": {}}))
+    store, options = tmp_path / "s", {"encoder": Corners(), "scales": "20,40", **RAW}
+    extract(tmp_path / "in", store, annotations=tmp_path / "in", **options)
+    slide = featstore.open_store(store)["s0"]
+    for name, inside, cell in (("20x", 2, 448), ("40x", 8, 224)):
+        view = slide.on_grid_of(name)
+        assert rows_in_region(view, "any", 1).sum() == inside
+        np.testing.assert_allclose(cell_size(view, view.centers), cell)
+        for kind in ("trident", "stamp"):
+            out, back = tmp_path / f"{kind}-{name}", tmp_path / f"{kind}-{name}.zarr"
+            export(store, out, format=kind, scale=name, region="tissue")
+            import_features(next(out.rglob("*.h5")).parent, back, format=kind)
+            again = featstore.open_store(back)["s0"]
+            np.testing.assert_array_equal(again.features(name), slide.features(name))
+            np.testing.assert_allclose(again.centers, view.centers)
