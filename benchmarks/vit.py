@@ -17,12 +17,16 @@ VIT = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
 
 
 def main(work: Path, batches: list[str]) -> None:
-    slide = paved_slide(work / "scan-vit.svs", (7_313, 5_921), 0.5021, seed=1)
+    slide = paved_slide(
+        work / "scan-vit.svs", (7_313, 5_921), 0.499, seed=1
+    )  # LazySlide never upsamples
     with tempfile.TemporaryDirectory(dir=work) as store:
         options = "--encoder", VIT, "--scales", 20, "--device", "cpu", "--json"
         run = timed(FEATSTORE, "extract", slide, "--store", store, *options)
     runs = {f"featstore, {run.json()['arithmetic']['20x']}": (run, run.json()["embeddings"])}
-    command = python_of("lazyslide", work), Path(__file__).with_name("peer_job.py"), "vit", VIT
+    # Without -P, this folder's coverage.py would hide the package of that name from Numba.
+    script = Path(__file__).with_name("peer_job.py")
+    command = python_of("lazyslide", work), "-P", script, "vit", VIT
     for batch in batches:
         with tempfile.TemporaryDirectory(dir=work) as out:
             run = timed(*command, out, batch, slide)
