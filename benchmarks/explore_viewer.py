@@ -73,10 +73,11 @@ def viewer(work: Path) -> None:
         page.set_default_timeout(600_000)
 
         def measure(what: str, action: Callable[[], object], until: Callable[[], object]) -> None:
-            started = time.perf_counter()
+            started, cpu = time.perf_counter(), time.process_time()
             action()
             until()
-            print(f"{what}: {time.perf_counter() - started:.2f} s")
+            seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
+            print(f"{what}: {seconds:.2f} s, {cpu:.2f} s of the server's CPU")
 
         def loaded(kind: str) -> Callable[[], object]:
             return lambda: page.wait_for_function(_LOADED, arg=f"{kind}.leaflet-tile")
