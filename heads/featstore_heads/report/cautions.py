@@ -1,11 +1,14 @@
 """What a reader should know before trusting a result."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from featstore.store.regions import TISSUE
 from featstore.text import some
 from featstore_heads.data.study import Study, pretraining_overlap
+from featstore_heads.evaluation.measure import Measure
 from featstore_heads.evaluation.results import Results
+from featstore_heads.evaluation.screen import Finding
 from featstore_heads.settings import ENSEMBLE, Settings
 from featstore_heads.tasks import Task
 
@@ -79,13 +82,30 @@ def _assumptions(study: Study, ask: Settings) -> list[str]:
     return found
 
 
+def _may_explain(measure: Measure, alone: float, within: float | None, found: float) -> bool:
+    return alone >= measure.telling and (within or 0) < found
+
+
+def screen_cautions(measure: Measure, findings: Iterable[Finding]) -> list[str]:
+    by_site = [
+        f.target
+        for f in findings
+        if f.discovery and _may_explain(measure, f.site_alone or 0, f.within_site, f.estimate.value)
+    ]
+    caution = (
+        f"The site alone predicts {len(by_site):,} of the discoveries ({some(by_site)}), and p and "
+        "q do not allow for that. Judge them by their figures within one site."
+    )
+    return [caution] if by_site else []
+
+
 def result_cautions(
     task: Task, results: Results, *, unlike: int = 0, trained_region: str | None = None
 ) -> list[str]:
     found, measure = [], task.measure
     for name, confounder in results.confounders.items():
         pooled = results.estimates[ENSEMBLE]["slide"].value
-        if confounder.alone >= measure.telling and (confounder.within or 0) < pooled:
+        if _may_explain(measure, confounder.alone, confounder.within, pooled):
             within = "unknown" if confounder.within is None else f"{confounder.within:.3f}"
             found.append(
                 f"The {name} alone gives a slide {measure.title} of {confounder.alone:.3f}, so the "

@@ -27,7 +27,7 @@ from featstore_heads.labels.source import role_of
 from featstore_heads.labels.targets import refuse_event
 from featstore_heads.outcomes import Outcome
 from featstore_heads.progress import Clock
-from featstore_heads.report.cautions import study_cautions
+from featstore_heads.report.cautions import screen_cautions, study_cautions
 from featstore_heads.report.page import screen_report
 from featstore_heads.settings import ENSEMBLE, Log, PathLike, Settings
 from featstore_heads.tables import Row, table_bytes
@@ -100,13 +100,15 @@ class Screen:
             findings.append(self._finding(task, tested, folds[-1].repeat))
             predictions += _prediction_rows(task, folds, tested)
             clock.advance()
+        findings = ranked(findings)
+        by_site = screen_cautions(self.task.measure, findings)
         result = ScreenResult(
             out=out,
             measure=self.task.measure.name,
-            findings=ranked(findings),
+            findings=findings,
             skipped=skipped,
             refused=[name for name in skipped if not targets[name]],
-            cautions=study_cautions(self.study, self.ask),
+            cautions=study_cautions(self.study, self.ask) + by_site,
         )
         page = screen_report(
             self._without_paths(result),

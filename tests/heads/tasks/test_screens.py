@@ -98,3 +98,13 @@ def test_a_screen_leaves_a_users_file_alone(clinic, genes, tmp_path, name):
 def test_a_screen_with_nothing_to_test(clinic, genes, tmp_path, options, message):
     with pytest.raises(FeatstoreError, match=message):
         featstore_heads.train(clinic.store, out=tmp_path, **options, **genes)
+
+
+def test_a_discovery_that_the_site_explains_is_named(clinic, tmp_path):
+    table = pd.DataFrame(clinic.table)
+    site = np.where(table.hidden > 0, "A", "B")
+    table = table.assign(site=site, local=site == "A", even=table.site == "A")
+    table.to_csv(labels := tmp_path / "t.csv", index=False)
+    options = {"labels": labels, "target": ["local", "even"], "out": tmp_path / "s"}
+    result = featstore_heads.train(clinic.store, site_column="site", **options)
+    assert "The site alone predicts 1 of the discoveries (local)" in " ".join(result.cautions)
