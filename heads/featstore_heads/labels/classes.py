@@ -83,15 +83,20 @@ def positive_keys(
     return keys
 
 
+def refuse_unsure(names: dict[str, str], keys: set[str], column: str, rest: str) -> None:
+    """`rest` is what the labels outside the positive `keys` would be taken for."""
+    if unsure := [name for key, name in names.items() if key not in keys and _UNSURE.search(key)]:
+        raise SettingsError(
+            f"In {column}, --positive would count {some(map(repr, unsure))} as {rest}. "
+            f"Leave those slides out with --ignore-label, or relabel them if they are {rest}."
+        )
+
+
 def against_the_rest(
     names: dict[str, str], keys: set[str], column: str
 ) -> tuple[list[str], dict[str, int]]:
     """The names of two classes, and each label's place among them."""
-    if unsure := [name for key, name in names.items() if key not in keys and _UNSURE.search(key)]:
-        raise SettingsError(
-            f"In {column}, --positive would count {some(map(repr, unsure))} among the negatives. "
-            "Leave those slides out with --ignore-label, or relabel them if they are negative."
-        )
+    refuse_unsure(names, keys, column, "negative")
     members = {name: int(key in keys) for key, name in names.items()}
     rest, chosen = ([name for name, side in members.items() if side == own] for own in (0, 1))
     positive = " or ".join(chosen)

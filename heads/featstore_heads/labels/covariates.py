@@ -35,8 +35,8 @@ class Covariate:
 
 
 def read_covariates(rows: LabelRows, names: Sequence[str], slides: list[str]) -> list[Covariate]:
-    source = rows.source.model_copy(update={"ignore_labels": ()})  # those are of the target
-    rows, columns = replace(rows, ids=slides, source=source), rows.tables.labels[0].columns
+    rows = replace(rows.ignoring(()), ids=slides)  # ignored labels are of the target
+    columns = rows.tables.labels[0].columns
     for name in names:
         if columns[role_of(name)] in (columns.get(LABEL), columns.get(EVENT)):
             raise SettingsError(f"--covariate {name!r} is what is being predicted. Leave it out.")

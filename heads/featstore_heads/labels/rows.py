@@ -1,7 +1,7 @@
 """Each slide's rows in the label tables, whatever the target."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from featstore.patient_ids import patient_key, tcga_barcode
@@ -33,6 +33,10 @@ class LabelRows:
     def column(self, role: str) -> str:
         """For messages."""
         return f"column {self.heading(role)!r} of {some(self.source.table)}"
+
+    def ignoring(self, labels: Iterable[str]) -> "LabelRows":
+        """With these in place of the source's ignored labels."""
+        return replace(self, source=self.source.model_copy(update={"ignore_labels": (*labels,)}))
 
     def cells(
         self, role: str, noun: str = "label", key: Callable[[str], str] = class_key

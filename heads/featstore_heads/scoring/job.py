@@ -212,7 +212,9 @@ def score(
             event if labels else None,
         )
         if labels:
-            cohort = task.read(label_rows(slides, source, patients, origins))
+            # What a code meant in training says nothing of another event column.
+            reader = task if event == manifest.settings.event else replace(task, members={})
+            cohort = reader.read(label_rows(slides, source, patients, origins))
         absent = match_patients({m.id for m in saved.roster.slides} - slides.keys(), source)
         patients = match_patients(slides, source, patients=patients, origins=origins)
     patients = {s: code.patient for s in slides if (code := tcga_barcode(s))} | patients

@@ -28,7 +28,7 @@ class Survival(Continuous):
         return Concordance()
 
     def read(self, rows: LabelRows, role: str = LABEL) -> Cohort:
-        return read_survival(rows)
+        return read_survival(rows, self.members)
 
     def stratifications(self, targets: np.ndarray) -> Iterator[np.ndarray]:
         times, events = targets.T

@@ -42,6 +42,8 @@ def events(rows, heading, values, **settings):
         ("vital_status", ["Alive", "dead"]),
         ("censored", ["censored", "event"]),
         ("OS", ["0.0", "1.0"]),
+        ("Overall Survival Status", [0, 1]),
+        ("status", ["Lost to follow-up", "Dead"]),
         ("died", ["FALSE", "TRUE"]),
         ("disease_free_survival_event", ["no", "yes"]),
     ],
@@ -61,12 +63,36 @@ def test_plain_events(rows, heading, values):
         ("recurrence_free", [1, 0]),
         ("status", [0, 1, 2]),
         ("outcome", ["NED", "DOD"]),
+        ("Overall survival", ["yes", "no"]),
+        ("survival_5y", ["TRUE", "FALSE"]),
     ],
 )
 def test_an_ambiguous_event_is_asked_about(rows, heading, values):
     with pytest.raises(SettingsError, match=rf"'{heading}'.*Which of them.*--positive"):
         events(rows, heading, values)
     assert events(rows, heading, values, positive=values[1]) == [0, 1, 0][: len(values)]
+
+
+def test_an_ignored_event_code_is_no_ignored_time(rows):
+    found = rows({"y": [2, 5, 999, 7], "e": [1, 2, 1, 0]}, event="e", ignore_labels=["2", "999"])
+    assert list(Survival("y").read(found).slides) == ["s00", "s03"]
+
+
+def test_an_unknown_outcome_is_not_censored(rows):
+    with pytest.raises(SettingsError, match=r"'\[Discrepancy\]' as censored"):
+        events(rows, "status", ["Alive", "Dead", "[Discrepancy]"], positive="Dead")
+
+
+@pytest.mark.parametrize(("timeless", "timed"), [("Alive", "Dead"), ("Dead", "Alive")])
+def test_times_of_one_outcome_alone_are_refused(rows, timeless, timed):
+    found = rows({"y": ["'--"] * 6 + [9] * 5, "e": [timeless] * 7 + [timed] * 4}, event="e")
+    with pytest.raises(TableError, match=r"6 of the 7 .* have no time"):
+        Survival("y").read(found)
+
+
+def test_a_code_that_meant_the_opposite_in_training_is_asked_about(rows):
+    with pytest.raises(SettingsError, match="Which of them"):
+        Survival("y", members={"1": 0, "2": 1}).read(rows({"y": [4, 5], "e": [0, 1]}, event="e"))
 
 
 def test_a_negative_or_missing_time_is_named(rows):

@@ -255,3 +255,14 @@ def test_a_head_of_your_own_gets_the_measurements(clinic, tmp_path):
 
     result = train(clinic, tmp_path / "m", "regression", head=LeastSquares(), sets="5x")
     assert result.pearson["ensemble"]["patient"] > 0.3
+
+
+def test_an_event_code_keeps_its_meaning_in_a_validation(clinic, other_clinic, tmp_path):
+    table = pd.DataFrame([*clinic.table, *other_clinic.table])
+    died = (table.status == "1:DECEASED").astype(int)
+    table.assign(state=1 - died, died=died).to_csv(labels := tmp_path / "t.csv", index=False)
+    model = train(clinic, tmp_path / "m", "survival", labels=labels, event="state", positive="0")
+    expected = [int(row["status"] == "1:DECEASED") for row in other_clinic.table]
+    for event in (None, "died"):
+        found = score(model, other_clinic.path, out=tmp_path / "s.csv", labels=labels, event=event)
+        assert [row["event"] for row in found.rows] == expected
