@@ -27,6 +27,8 @@ def read_bag(path: Path) -> _Arrays:
             raise ValueError(f"its features are {features.shape}, but its coords {coords.shape}")
         if not np.isfinite(coords).all():
             raise ValueError("its coordinates hold NaN or infinity")
+        if len(coords) > 1 and (coords == coords[0]).all():  # a placeholder, usually of zeros
+            return features, None
         return features, coords.astype(np.float64)
     except Exception as error:  # these libraries raise nearly anything on a foreign file
         cause = " ".join(str(error).split("\n")[:3]).rstrip(".") or type(error).__name__

@@ -1,5 +1,6 @@
 """`import --format vectors`: a folder with one bag of vectors per slide into a store."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from featstore.errors import FeatstoreError, SettingsError
 from featstore.exchange.feature_files import FeatureFileError, Statement, level0_geometry
 from featstore.exchange.selection import PathLike
 from featstore.exchange.slide_adding import Imported, add_slide
-from featstore.exchange.vector_files import READERS, read_bag
+from featstore.exchange.vector_files import COORDINATE_KEYS, READERS, read_bag
 from featstore.store import FeatureSpace, Store, vectors
 from featstore.store.creation import ensure_store, find_store, foreign_space
 from featstore.tables.slide_ids import slide_id
@@ -60,6 +61,11 @@ def find_bags(root: Path) -> dict[str, Path]:
             f"There are no .pt, .npy, .npz or .h5 files in {root} or below it. Check the path."
         )
     for slide, own in found.items():
+        if re.split(r"[_.-]", slide.lower())[-1] in COORDINATE_KEYS:
+            raise FeatstoreError(
+                f"{own[0]} seems to hold coordinates, and would be taken for a slide. Save each "
+                "slide's `features` and `coords` in one .npz file, or move such files away."
+            )
         if len(own) > 1 and [path.parent.name for path in own] != ["h5_files", "pt_files"]:
             raise FeatstoreError(
                 f"Slide {slide} has several files: {some(own)}. "

@@ -138,3 +138,16 @@ def test_real_tensors_import(samples, tmp_path):
     done = import_features(path, tmp_path / "s", format="vectors", encoder="hipt")
     stored = featstore.open_store(tmp_path / "s")[done.imported[0]].features("10x")
     np.testing.assert_allclose(stored, torch.load(path, weights_only=True), atol=5e-3)
+
+
+def test_placeholder_coordinates_are_no_positions(folder, tmp_path):
+    np.savez(folder / "a.npz", features=ROWS, coords=np.zeros_like(CORNERS))
+    assert not bring(tmp_path)[1]["a"].has_positions
+
+
+def test_a_file_of_coordinates_is_not_taken_for_a_slide(folder, tmp_path):
+    np.save(folder / "a_coords.npy", CORNERS)
+    np.save(folder / "a_features.npy", ROWS)
+    with pytest.raises(FeatstoreError, match=r"a_coords\.npy seems to hold coordinates"):
+        bring(tmp_path)
+    assert not (tmp_path / "s").exists()
