@@ -54,6 +54,12 @@ def find_entry(name: str) -> Entry | None:
     return (by_hub | catalogue()).get(name.casefold())
 
 
+def entry_of_folder(name: str) -> Entry | None:
+    """The entry that a folder is named after: by its own name, or as `git clone` names it."""
+    by_clone = {e.hub.partition("/")[2].casefold(): e for e in catalogue().values()}
+    return (by_clone | catalogue()).get(name.casefold())
+
+
 def is_public(recipe: Recipe) -> bool:
     """Whether a receiver can fetch its encoder by name."""
     return "/" in recipe.encoder or recipe.encoder in catalogue()

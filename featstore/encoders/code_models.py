@@ -20,6 +20,8 @@ from featstore.units import PatchPixels
 class _CodeModel(Model):
     """Its hashes are of the module as it stands. The probe checks what its code does."""
 
+    brings_code = True
+
     @abstractmethod
     def load(self, side: PatchPixels) -> nn.Module: ...
 

@@ -16,7 +16,6 @@ from featstore.encoders.encoder import FLOAT32, INT8, MIXED, Arithmetic, Encoder
 from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatureSpaceError
 from featstore.store.space import lowest_cosine
-from featstore.units import MicronsPerPixel
 
 MIN_COSINE = 0.999
 """What faster arithmetic must keep with float32, on every patch that is checked."""
@@ -47,8 +46,8 @@ class Embedder:
         self.batch = device.batch
         self._timed = timed
         self._encoders = encoders
-        recipes = [encoder.recipe(MicronsPerPixel(1)) for encoder in encoders.values()]
-        self._kinds = dict(zip(encoders, map(recipes.index, recipes), strict=True))
+        kinds = [encoder.network_key() for encoder in encoders.values()]
+        self._kinds = dict(zip(encoders, map(kinds.index, kinds), strict=True))
         self._networks: dict[tuple[int, Arithmetic], Network] = {}
         self._stages: dict[tuple[int, Arithmetic], list[Stage]] = {}
         self._types = {

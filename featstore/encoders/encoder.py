@@ -74,6 +74,10 @@ class Encoder(ABC):
     def to_bytes(self) -> bytes:
         """A weights file for a pack, which `load_encoders` reads. It names no slide or patient."""
 
+    def network_key(self) -> object:
+        """Encoders of one process whose keys are equal may share a network."""
+        return self.recipe(MicronsPerPixel(1))
+
     def as_dense(self) -> Self:
         raise SettingsError(
             f"--dense is for the standard ResNet-50 on 224 px patches, not {self.name}. "

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import nn
 
-from featstore.encoders.catalogue import Entry, catalogue, find_entry
+from featstore.encoders.catalogue import Entry, entry_of_folder, find_entry
 from featstore.encoders.checkpoints import SUFFIXES
 from featstore.encoders.code_models import OwnModule, is_timm
 from featstore.encoders.encoder import Encoder
@@ -62,10 +62,13 @@ def load_encoders(
 def resolve(choice: EncoderName) -> tuple[Entry | None, str | Path]:
     """Its catalogue entry if it has one, and its hub name or path. A model on disk wins."""
     text = os.fspath(choice)
-    path, entry = Path(text).expanduser(), catalogue().get(text)
-    if entry and isinstance(choice, str) and path.is_dir() and not _resnet_files(path):
-        is_copy = (path / (entry.file or CONFIG_FILE)).is_file()
-        return entry, path if is_copy else entry.hub
+    path = Path(text).expanduser()
+    entry = entry_of_folder(path.absolute().name) if path.is_dir() else None
+    if entry and not _resnet_files(path):
+        if (path / (entry.file or CONFIG_FILE)).is_file():
+            return entry, path
+        if choice == entry.name:  # a folder that only shares the name, such as one of results
+            return entry, entry.hub
     if path.exists():
         return None, path
     name, _, folder = text.partition("=")

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,8 @@ from featstore.errors import FeatstoreError, SettingsError
 from featstore.runtime import torch_defaults
 from featstore.store.space import MAX_DIM, Pooling, Recipe
 from featstore.units import MicronsPerPixel, PatchPixels
+
+_BATCH_TOLERANCE = 1e-3  # of a vector's length; the order of float32 sums moves it far less
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Built:
 
 class Model(ABC):
     """An architecture with its weights. This is what a Dask worker is sent."""
+
+    brings_code: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, side: PatchPixels, pooling: Pooling | None) -> Built:
@@ -68,6 +72,10 @@ class TorchEncoder(Encoder):
     def network(self, device: torch.device, how: Arithmetic) -> Network:
         return _Network(self.built.module, self.settings, device, how.dtype)
 
+    def network_key(self) -> object:
+        """Two modules with the same layers and weights may still run other code."""
+        return super().network_key(), id(self.model)
+
     def to_bytes(self) -> bytes:
         return self.model.to_bytes(self.name, self.settings)
 
@@ -79,19 +87,22 @@ class TorchEncoder(Encoder):
 def torch_encoder(
     name: str, model: Model, settings: EncoderSettings, licence: str | None = None
 ) -> TorchEncoder:
-    """Builds the model, and runs it once to find its width."""
+    """Builds the model, and runs it to find its width."""
     settings = complete(name, settings)
     with explained(name), torch_defaults(), torch.random.fork_rng(devices=[]):
         built = model.build(settings.input_px, settings.pooling)
         built = replace(built, module=built.module.eval().requires_grad_(False))
         assert settings.patch_px is not None
         grey = torch.full((1, 3, settings.patch_px, settings.patch_px), 128.0)
-        shape = _Network(built.module, settings, grey.device, grey.dtype)(grey).shape
-    if len(shape) != 2 or shape[0] != 1 or not 0 < shape[1] <= MAX_DIM:
-        raise FeatstoreError(
-            f"For one patch the encoder {name} gives the shape {tuple(shape)}, and (1, D) with D "
-            f"up to {MAX_DIM:,} is needed. Choose another --pooling."
-        )
+        network = _Network(built.module, settings, grey.device, grey.dtype)
+        shape = network(grey).shape
+        if len(shape) != 2 or shape[0] != 1 or not 0 < shape[1] <= MAX_DIM:
+            raise FeatstoreError(
+                f"For one patch the encoder {name} gives the shape {tuple(shape)}, and (1, D) with "
+                f"D up to {MAX_DIM:,} is needed. Choose another --pooling."
+            )
+        if model.brings_code:
+            _require_own_rows(name, network, settings.patch_px)
     return TorchEncoder(
         name=name,
         digest=built.weights,
@@ -101,6 +112,19 @@ def torch_encoder(
         dim=shape[1],
         licence=licence,
     )
+
+
+def _require_own_rows(name: str, network: Network, side: PatchPixels) -> None:
+    """The probe cannot show this fault, since every machine gives it the same batch."""
+    patches = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0)) * 127
+    patches[0] += 128
+    alone, together = network(patches[1:]), network(patches)
+    if len(together) != 2 or (together[1] - alone).norm() > _BATCH_TOLERANCE * alone.norm():
+        raise FeatstoreError(
+            f"The encoder {name} gives a patch another vector in another batch. Look for batch "
+            "normalisation without running statistics, attention without batch_first, or dropout "
+            "that ignores evaluation mode."
+        )
 
 
 def complete(name: str, settings: EncoderSettings) -> EncoderSettings:

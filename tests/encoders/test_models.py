@@ -15,10 +15,11 @@ from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from featstore.encoders.catalogue import catalogue
 from featstore.encoders.device import pick_device
 from featstore.encoders.embedder import Embedder
 from featstore.encoders.library_model import BLUEPRINT
-from featstore.encoders.loading import load_encoders
+from featstore.encoders.loading import load_encoders, own_scale
 from featstore.encoders.settings import EncoderSettings
 from featstore.errors import FeatstoreError
 from tests import oracles, synthetic, tiny_models
@@ -141,6 +142,37 @@ def test_a_module_is_run_as_a_copy_and_needs_its_scaling():
     assert load(module.append(nn.ReLU()), **SCALING).recipe(1).differences(encoder.recipe(1))
     with pytest.raises(FeatstoreError, match="never holds code"):
         encoder.to_bytes()
+
+
+def test_modules_that_differ_only_in_their_code_keep_their_own_rows():
+    class Extreme(nn.Module):
+        def __init__(self, reduce):
+            super().__init__()
+            self.reduce = reduce
+
+        def forward(self, images):
+            return self.reduce(images, (2, 3))
+
+    encoders = {way.__name__: load(Extreme(way), **SCALING) for way in (torch.amin, torch.amax)}
+    pixels = torch.tensor(PATCHES).permute(0, 3, 1, 2).float()
+    with Embedder(encoders, pick_device("cpu")) as embedder:
+        found = embedder.exactly(dict.fromkeys(encoders, pixels))
+    for name, values in found.items():
+        np.testing.assert_allclose(values, getattr(scaled(PATCHES), name)((2, 3)), atol=1e-5)
+
+
+def test_a_module_whose_rows_depend_on_the_batch_is_refused():
+    layers = nn.BatchNorm2d(3, track_running_stats=False), nn.AdaptiveMaxPool2d(1), nn.Flatten()
+    with pytest.raises(FeatstoreError, match="another vector in another batch"):
+        load(nn.Sequential(*layers), **SCALING)
+
+
+@pytest.mark.parametrize("folder", ["kaiko-s16", catalogue()["kaiko-s16"].hub])
+def test_a_folder_named_after_an_entry_is_that_entry(tmp_path, folder):
+    model, path = tiny_models.timm_vit(tmp_path / folder)  # its configuration says ImageNet
+    encoder = load(path)
+    same(encoder, model.forward_features(scaled(PATCHES, ((0.5,) * 3,) * 2))[:, 0])
+    assert (encoder.name, own_scale(path)) == ("kaiko-s16", "20x")
 
 
 def test_resnet50_takes_other_patch_sizes_and_keeps_its_recipe_without_them():
