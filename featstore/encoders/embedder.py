@@ -15,7 +15,9 @@ from featstore.encoders.device import Device, is_out_of_memory
 from featstore.encoders.encoder import FLOAT32, INT8, MIXED, Arithmetic, Encoder, Network, Stage
 from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatureSpaceError
+from featstore.store.set_names import scale_of
 from featstore.store.space import lowest_cosine
+from featstore.units import scale_mpp, split_at
 
 MIN_COSINE = 0.999
 """What faster arithmetic must keep with float32, on every patch that is checked."""
@@ -51,7 +53,8 @@ class Embedder:
         self._networks: dict[tuple[int, Arithmetic], Network] = {}
         self._stages: dict[tuple[int, Arithmetic], list[Stage]] = {}
         self._types = {
-            name: _candidates(encoder, device, precision) for name, encoder in encoders.items()
+            name: _candidates(name, encoder, device, precision)
+            for name, encoder in encoders.items()
         }
         self._paces: dict[tuple[int, Arithmetic], float] = {}
         self._checked = 0
@@ -183,11 +186,15 @@ class Embedder:
         return np.concatenate([self._run(network, part) for part in patches.split(self.batch)])
 
 
-def _candidates(encoder: Encoder, device: Device, precision: str) -> list[Arithmetic]:
+def _candidates(name: str, encoder: Encoder, device: Device, precision: str) -> list[Arithmetic]:
     """In the order in which to try them. The last is the reference."""
     if encoder.int8_ranges:
         return [INT8, FLOAT32]
-    return [FLOAT32] if precision == "float32" else [*encoder.faster(device), FLOAT32]
+    faster = [] if precision == "float32" else encoder.faster(device)
+    # Finer grids hold rows of bare glass, which 8 bits spoil and a dense sweep cannot redo.
+    if encoder.dense and split_at(scale_mpp(scale_of(name))) > 1:
+        faster = [how for how in faster if how != MIXED]
+    return [*faster, FLOAT32]
 
 
 def _require_int8(cosine: float, encoder: Encoder) -> None:

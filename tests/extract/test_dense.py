@@ -122,6 +122,18 @@ def test_dense_and_patchwise_rows_never_mix(made, tmp_path):
         extract(slide, tmp_path / "t", dense=True, stain="staintools")
 
 
+def test_rows_of_bare_glass_at_20x_keep_their_cosine_with_float32(tmp_path):
+    rgb = np.full((448, 448, 3), 245, np.uint8)
+    rgb[:, :224] = synthetic.tissue(448, 224)
+    path = synthetic.write_svs(tmp_path / "a.svs", rgb, 0.5, compression="zlib")
+    rows = []
+    for precision in ("auto", "float32"):
+        store = tmp_path / precision
+        extract(path, store, dense=True, scales=20, stain="none", precision=precision)
+        rows.append(featstore.open_store(store)["a"].features(20))
+    assert len(rows[0]) == 4 and oracles.cosines(*rows).min() > 0.999
+
+
 def test_rows_that_see_corrupt_pixels_are_dropped(tmp_path):
     path = synthetic.write_svs(tmp_path / "a.svs", synthetic.tissue(224, 896), 1)
     synthetic.corrupt_tile(path, 0)
