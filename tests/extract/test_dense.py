@@ -11,10 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import featstore
+from featstore.encoders.embedder import Embedder
 from featstore.encoders.encoder import Stage
 from featstore.errors import FeatureSpaceError, SettingsError
 from featstore.extract import dense, encoding, extract, job
+from featstore.extract.pipeline import choose_pipeline
 from featstore.extract.tiling import plan_tiles, receptive_fields
+from featstore.runtime import has_onednn
 from tests import oracles, synthetic
 
 SEEDED = torch.Generator().manual_seed(0)
@@ -122,16 +125,11 @@ def test_dense_and_patchwise_rows_never_mix(made, tmp_path):
         extract(slide, tmp_path / "t", dense=True, stain="staintools")
 
 
-def test_rows_of_bare_glass_at_20x_keep_their_cosine_with_float32(tmp_path):
-    rgb = np.full((448, 448, 3), 245, np.uint8)
-    rgb[:, :224] = synthetic.tissue(448, 224)
-    path = synthetic.write_svs(tmp_path / "a.svs", rgb, 0.5, compression="zlib")
-    rows = []
-    for precision in ("auto", "float32"):
-        store = tmp_path / precision
-        extract(path, store, dense=True, scales=20, stain="none", precision=precision)
-        rows.append(featstore.open_store(store)["a"].features(20))
-    assert len(rows[0]) == 4 and oracles.cosines(*rows).min() > 0.999
+@pytest.mark.skipif(not has_onednn(), reason="8 bits need an x86 CPU with AVX2")
+def test_grids_with_bare_glass_stay_out_of_8_bits():
+    encoders = choose_pipeline("10,20,40", dense=True).encoders
+    with Embedder(encoders, job.pick_device("cpu")) as embedder:
+        assert [name for name in encoders if "int8" in embedder.arithmetic(name)] == ["10x"]
 
 
 def test_rows_that_see_corrupt_pixels_are_dropped(tmp_path):
