@@ -119,10 +119,9 @@ def dense_auc(work: Path) -> None:
     if not (work / "dense.zarr").exists():
         extract(samples() / "cohort/slides", work / "dense.zarr", dense=True, device="cpu")
     for name in ("float32", "auto", "dense"):
-        for head in ("blend", "linear"):
-            with tempfile.TemporaryDirectory() as model:
-                found = train(work / f"{name}.zarr", Path(model), head=head, repeats=5)
-            print(f"The ensemble's AUC, {name}, {head} head: {found.auc['ensemble']}", flush=True)
+        with tempfile.TemporaryDirectory() as model:
+            found = train(work / f"{name}.zarr", Path(model), head="blend", repeats=5)
+        print(f"The ensemble's AUC, {name}: {found.auc['ensemble']}", flush=True)
 
 
 if __name__ == "__main__":
