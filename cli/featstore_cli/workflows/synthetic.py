@@ -7,7 +7,7 @@ import tifffile
 from PIL import Image, ImageDraw, ImageFilter
 
 MPP = 0.8
-_SIZE = (2240, 1820)
+_SIZE = (1400, 1400)
 _HAEMATOXYLIN, _EOSIN = np.array([0.62, 0.73, 0.28]), np.array([0.18, 0.92, 0.35])
 
 
@@ -24,13 +24,13 @@ def draw_slide(path: Path, infiltrate: float, seed: int) -> None:
         radii = radius * rng.uniform(0.75, 1.25, 2)
         blue.ellipse([*(at - radii), *(at + radii)], darkness + int(rng.integers(-25, 25)))
 
-    for at in rng.uniform(0, _SIZE, (3500, 2)):
+    for at in rng.uniform(0, _SIZE, (1700, 2)):
         cell(at, 3.5, 120)
     crowding = _clouds(rng, 300)
-    for at in rng.integers(0, _SIZE, (int(60_000 * infiltrate), 2)):
+    for at in rng.integers(0, _SIZE, (int(29_000 * infiltrate), 2)):
         if rng.random() < crowding[at[1], at[0]] ** 3:
             cell(at, 3.2, 215)
-    for at in rng.uniform(0, _SIZE, (rng.integers(90, 150), 2)):
+    for at in rng.uniform(0, _SIZE, (rng.integers(43, 72), 2)):
         radii = rng.uniform(30, 65, 2)
         blue.ellipse([*(at - radii), *(at + radii)], 25)
         pink.ellipse([*(at - radii), *(at + radii)], 55)
