@@ -191,7 +191,7 @@ def _candidates(name: str, encoder: Encoder, device: Device, precision: str) -> 
     if encoder.int8_ranges:
         return [INT8, FLOAT32]
     faster = [] if precision == "float32" else encoder.faster(device)
-    # Finer grids hold rows of bare glass, which 8 bits spoil and a dense sweep cannot redo.
+    # Finer grids hold rows that are mostly glass. 8 bits spoil those, and a sweep redoes none.
     if encoder.dense and split_at(scale_mpp(scale_of(name))) > 1:
         faster = [how for how in faster if how != MIXED]
     return [*faster, FLOAT32]
