@@ -58,7 +58,7 @@ def test_a_rough_cut_reads_no_more_of_the_slide_than_it_covers(tmp_path, monkeyp
 def test_a_patch_is_the_same_alone_and_among_others_where_openslide_blurs(tmp_path, monkeypatch):
     rgb = synthetic.tissue(1301, 2501)
     path = synthetic.write_svs(tmp_path / "odd.svs", rgb, 0.5, downsamples=(1, 2))
-    monkeypatch.setattr("featstore.slides.formats._aperio_tiles", lambda *_: None)
+    monkeypatch.setattr("featstore.slides.aperio.open_directly", lambda *_: None)
     centers, together = cut(path)
     for row in (3, len(centers) - 1):
         _, alone = cut(path, (centers[[row]] / 2).round().astype(int))
