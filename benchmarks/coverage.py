@@ -157,7 +157,7 @@ def trial(world: Population, rng: np.random.Generator) -> Iterator[tuple[str, Es
     last, every = world.classes - 1, Items(*map(np.concatenate, zip(*items, strict=True)))
     passing = np.mean([world.above(head, last, np.zeros(1))[:, 0] for head in heads], axis=0)
     for name, k, share in (("Sensitivity", last, passing[-1]), ("Specificity", 0, 1 - passing[0])):
-        own = every.labels == k
+        own = every.targets == k
         hits = (every.scores[own, last] > 0) == (k == last)
         yield name, bootstrap.share(hits, every.clusters[own]).estimate(), share
 
