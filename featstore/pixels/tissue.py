@@ -1,7 +1,7 @@
 """Tells tissue from glass and ink, whatever the stain.
 
 The network decides. Colour and fine detail shift its odds where it is unsure: between pale fat
-and tinted film, and between blood and thin red ink.
+and tinted film, and between blood and thin red ink. `fat.py` then adds the palest fat.
 """
 
 from functools import partial
@@ -13,6 +13,7 @@ from scipy import ndimage
 
 from featstore.pixels import segmenter
 from featstore.pixels.blocks import in_blocks
+from featstore.pixels.fat import pale_fat
 from featstore.pixels.glass import DENSITY
 
 TISSUE_RULE = 2
@@ -35,7 +36,8 @@ class Masks(NamedTuple):
 def find_tissue(rgb: np.ndarray, glass: np.ndarray, by_colour: np.ndarray) -> Masks:
     """From an (H, W, 3) uint8 slide at `MASK_MPP`, its glass's colour and its `colour_mask`."""
     classes = in_blocks(partial(_classify, glass=DENSITY[glass]), _MARGIN, rgb, by_colour)
-    return Masks(classes == _TISSUE, classes == _INK)
+    tissue, ink = classes == _TISSUE, classes == _INK
+    return Masks(tissue | pale_fat(rgb, glass, tissue, ink), ink)
 
 
 def _classify(rgb: np.ndarray, by_colour: np.ndarray, glass: np.ndarray) -> np.ndarray:
@@ -49,6 +51,9 @@ def _classify(rgb: np.ndarray, by_colour: np.ndarray, glass: np.ndarray) -> np.n
         return np.asarray(fine)[: len(rgb), : rgb.shape[1]]
 
     bare, stained, inked = segmenter.class_scores(density)
+    brown = _is_brown(density)  # the network takes solid DAB for black pen
+    stained[brown] = np.maximum(stained, inked)[brown]
+    inked[brown] = stained[brown] - 4
     he_coloured = by_colour[::_SHRINK, ::_SHRINK]
     ink_odds = inked - np.maximum(bare, stained)
     beside_ink = ndimage.maximum_filter(ink_odds > 2.5, 25)
@@ -61,6 +66,12 @@ def _classify(rgb: np.ndarray, by_colour: np.ndarray, glass: np.ndarray) -> np.n
     tissue = found & (absorbs | ndimage.minimum_filter(found, 7))
     tissue |= by_colour & ndimage.maximum_filter(found, 11)
     return np.where(ink, np.uint8(_INK), tissue)
+
+
+def _is_brown(density: np.ndarray) -> np.ndarray:
+    """Where the surroundings have the colour of DAB or melanin."""
+    red, green, blue = (ndimage.uniform_filter(density[..., c], 7) for c in range(3))
+    return (green > 0.15) & (blue > 1.22 * green) & (red < 0.9 * green) & (red > 0.45 * green)
 
 
 def _tissue_odds(

@@ -6,6 +6,7 @@ from featstore.stain.fit import DENSITY
 
 _MAX_PIXELS = 100_000
 _FAINTEST = 0.05  # in optical density; the hue of anything paler is noise
+_CLEAR = 0.2  # from here on, an error in the glass's colour hardly changes the hue
 
 
 def looks_like_he(rgb: np.ndarray, tissue: np.ndarray, glass: np.ndarray) -> bool:
@@ -27,4 +28,7 @@ def looks_like_he(rgb: np.ndarray, tissue: np.ndarray, glass: np.ndarray) -> boo
     he_share = (purple | pink).mean()
     has_dab = brown.mean() > 0.02 + 5 * pink.mean()  # melanin lies among eosin, and DAB does not
     foreign = blue_or_green.mean() > 0.35 or true_green.mean() > 0.03 + 0.2 * he_share
-    return bool(he_share > 0.25 and not has_dab and not foreign)
+    # Haematoxylin absorbs red nearly as much as green, and DAB adds blue. Eosin adds only green.
+    with_eosin = pink | ((red < 0.92 * green) & (red + blue < 1.35 * green))
+    has_eosin = with_eosin[green >= min(np.median(green), _CLEAR)].mean() > 0.15
+    return bool(he_share > 0.25 and has_eosin and not has_dab and not foreign)

@@ -151,6 +151,8 @@ def test_a_finer_first_grid_has_the_quality_of_its_10x_locations(tmp_path):
         pytest.param((0.8, 1.1, 1.3), (0.16, 0.93, 0.33), True, id="melanin"),
         pytest.param((0.65, 0.7, 0.29), (0.1, 1.2, 0.95), True, id="blood"),
         pytest.param((0.65, 0.7, 0.29), (0.27, 0.57, 0.78), False, id="DAB"),
+        pytest.param((0.65, 0.7, 0.29), (0.2, 0.21, 0.09), False, id="haematoxylin alone"),
+        pytest.param((0.65, 0.7, 0.33), (0.17, 0.2, 0.12), False, id="a trace of DAB"),
         pytest.param((0.3, 0.85, 0.5), (0.85, 0.5, 0.2), False, id="trichrome"),
     ],
 )

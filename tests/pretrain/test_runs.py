@@ -25,6 +25,7 @@ from featstore.pretrain.loop import collapse
 from featstore.pretrain.network import Network
 from featstore_cli.commands import main
 from tests import synthetic
+from tests.extract.test_tissue_rules import restained
 from tests.pretrain.runs import QUICK, arguments
 
 FEATSTORE = Path(sys.executable).with_name("featstore")
@@ -201,3 +202,16 @@ def test_a_gpu_trains_what_a_cpu_does_and_repeats_itself(slides, trained, tmp_pa
         pretrain(slides, tmp_path / name, **QUICK | {"device": "cuda", "precision": "auto"})
     np.testing.assert_allclose(curves(tmp_path / "a")[:, 0], curves(trained)[:, 0], atol=0.3)
     assert (tmp_path / "a" / FILE).read_bytes() == (tmp_path / "b" / FILE).read_bytes()
+
+
+def test_a_slide_that_is_not_he_is_not_repainted_unless_it_is_declared_he(tmp_path):
+    counterstained = restained((0.65, 0.7, 0.29), (0.2, 0.21, 0.09), 224)
+    path = synthetic.write_svs(tmp_path / "ihc.svs", counterstained, 1)
+    options = arguments(stain="vahadane")
+    command = ["pretrain", str(path), "--out", str(tmp_path / "encoder"), *options]
+    refused = CliRunner().invoke(main, command)
+    assert refused.exit_code == 1
+    assert "--stain none" in refused.output and "--assume-he" in refused.output
+    assert not list(tmp_path.rglob("*.rgb"))
+    declared = CliRunner().invoke(main, [*command, "--assume-he"])
+    assert "give 1 patch(es) of tissue" in declared.output  # cut, and too few to train on

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
+from scipy import ndimage
 
 from featstore.pixels.grid import locations, stride_um
 from featstore.pixels.overview import overview
@@ -113,3 +114,42 @@ def test_tinted_glass_in_a_mostly_unscanned_frame_is_not_tissue(glass):
     scene[600:1000, 600:1000] = glass
     scene[660:940, 660:940] = synthetic.tissue(280, 280, grain=2)
     assert mask_of(scene).sum() == pytest.approx(70 * 70, rel=0.05)
+
+
+def faint_cell_walls(side, colour):
+    """Optical densities: a synthetic mesh of cells about 80 µm across, with hardly any colour."""
+    seeds = np.random.default_rng(0).random((side, side)) < 1 / 400
+    row, column = ndimage.distance_transform_edt(~seeds, return_indices=True)[1]
+    walls = ndimage.morphological_gradient(row * side + column, 2) > 0
+    return 0.03 * walls[..., None] * np.array(colour)
+
+
+@pytest.mark.parametrize(
+    ("colour", "share"),
+    [
+        pytest.param((0.3, 1, 0.45), 1, id="fat"),
+        pytest.param((0.7, 0.7, 0.7), 0, id="grey dirt"),
+        pytest.param((0, 0, 0), 0, id="glass"),
+    ],
+)
+def test_a_faint_mesh_beside_tissue_is_fat_if_it_is_pink(colour, share):
+    scene = synthetic.glass(1000, 1000, (255, 255, 255))
+    scene[100:900, 100:900] = 255 * np.exp(-faint_cell_walls(800, colour)) + 0.5
+    scene[100:900, 100:250] = synthetic.tissue(800, 150, grain=2)
+    mask = mask_of(under((243, 243, 243), scene))
+    assert mask[35:215, 80:215].mean() == pytest.approx(share, abs=0.05)
+    assert not mask[:, 238:].any()
+
+
+def test_a_lumen_is_not_fat():
+    scene = synthetic.tissue(700, 700, grain=2)
+    scene[200:500, 200:500] = 255
+    assert not mask_of(under((243, 243, 243), scene))[58:117, 58:117].any()
+
+
+def test_solid_dab_is_not_ink():
+    scene = synthetic.glass(600, 600)
+    nest = np.hypot(*np.mgrid[-300:300, -300:300]) < 90
+    mottle = 0.7 + 0.3 * synthetic.clouds(np.random.default_rng(0), 600, 600, 8)
+    scene[nest] = 244 * np.exp(-mottle[nest, None] * [0.82, 1, 1.34])
+    assert mask_of(scene)[60:90, 60:90].all()
