@@ -1,4 +1,4 @@
-"""How far the default arithmetic strays from float32, on real tissue that calibration never saw.
+"""How far `--precision mixed` strays from float32, on real tissue that calibration never saw.
 
 python -m benchmarks.int8_accuracy WORK_DIR keeps its stores there, and uses them again.
 """
@@ -90,7 +90,7 @@ def train(store: Path, out: Path, **options: Any) -> featstore_heads.TrainResult
 
 
 def cohort(work: Path) -> None:
-    paths = [work / f"{precision}.zarr" for precision in ("float32", "auto")]
+    paths = [work / f"{precision}.zarr" for precision in ("float32", "mixed")]
     for path in paths:
         if not path.exists():
             extract(samples() / "cohort/slides", path, precision=path.stem, device="cpu")
@@ -117,8 +117,9 @@ def cohort(work: Path) -> None:
 
 def dense_auc(work: Path) -> None:
     if not (work / "dense.zarr").exists():
-        extract(samples() / "cohort/slides", work / "dense.zarr", dense=True, device="cpu")
-    for name in ("float32", "auto", "dense"):
+        slides = samples() / "cohort/slides"
+        extract(slides, work / "dense.zarr", dense=True, precision="mixed", device="cpu")
+    for name in ("float32", "mixed", "dense"):
         with tempfile.TemporaryDirectory() as model:
             found = train(work / f"{name}.zarr", Path(model), head="blend", repeats=5)
         print(f"The ensemble's AUC, {name}: {found.auc['ensemble']}", flush=True)

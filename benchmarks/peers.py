@@ -87,10 +87,11 @@ def our_row(work: Path, slide: Path, scales: str, options: str) -> Row:
 
 
 def our_jobs(name: str, also: list[str]) -> Iterator[tuple[str, str]]:
-    for options in ("", "--dense", *(f"--precision {precision}" for precision in also)):
+    fastest = "--dense --precision mixed"
+    for options in ("", *(f"--precision {precision}" for precision in ("mixed", *also)), fastest):
         yield from ((ONE, options), (THREE, options))
     if name != "biopsy":
-        yield THREE, "--dense --overlap 0.5"
+        yield THREE, f"{fastest} --overlap 0.5"
 
 
 def main() -> None:

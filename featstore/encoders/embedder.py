@@ -192,7 +192,7 @@ def _candidates(name: str, encoder: Encoder, device: Device, precision: str) -> 
         return [INT8, FLOAT32]
     faster = [] if precision == "float32" else encoder.faster(device)
     # Finer grids hold rows that are mostly glass. 8 bits spoil those, and a sweep redoes none.
-    if encoder.dense and split_at(scale_mpp(scale_of(name))) > 1:
+    if precision != "mixed" or (encoder.dense and split_at(scale_mpp(scale_of(name))) > 1):
         faster = [how for how in faster if how != MIXED]
     return [*faster, FLOAT32]
 

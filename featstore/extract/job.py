@@ -140,7 +140,7 @@ def extract(
     manifest
         A table of slide files, with an id, µm/px, annotation file or patient for each.
     device, precision
-        `auto`, `cpu`, `cuda` or `cuda:N`; and `auto`, `float32` or `int8`.
+        `auto`, `cpu`, `cuda` or `cuda:N`; and `auto`, `float32`, `mixed` or `int8`.
     workers, scheduler
         A number of local worker processes; or a Dask scheduler's address, or a Dask client.
         By default several GPUs get a process each. `auto` gives a GPU up to four.

@@ -7,7 +7,7 @@ from featstore.encoders.device import pick_device
 from featstore.errors import FeatureSpaceError
 from featstore.extract.extractor import Extractor
 from featstore.extract.finding import Owner, encoders_like
-from featstore.extract.pipeline import EncoderChoices, Pipeline
+from featstore.extract.pipeline import PRECISIONS, EncoderChoices, Pipeline
 from featstore.extract.quantise import int8_device
 from featstore.pixels import settings
 from featstore.pixels.settings import NO_STAIN, StainChoice
@@ -40,7 +40,7 @@ def pipelines_like(
 
     Sets without stain normalisation join those with one, so that the slides are read once.
     """
-    settings.require_one_of("precision", precision, ("auto", "float32", "int8"))
+    settings.require_one_of("precision", precision, PRECISIONS)
     names, strides = choose_sets(owner, sets, scales), _strides(owner)
     groups = defaultdict(list)
     for name, recipe in owner.space.at(names).sets.items():

@@ -31,6 +31,7 @@ from featstore.text import Names, listed
 from featstore.units import ScaleChoice, ordered_scales, scale_mpp
 
 EncoderChoices = EncoderChoice | Sequence[EncoderChoice]
+PRECISIONS = ("auto", "float32", "mixed", "int8")
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def choose_pipeline(
     trust_remote_code: bool = False,
 ) -> Pipeline:
     """From the options of `extract`. The sets are named to fit the `existing` ones of a store."""
-    settings.require_one_of("precision", precision, ("auto", "float32", "int8"))
+    settings.require_one_of("precision", precision, PRECISIONS)
     choices, prefixes = encoder_choices(encoder) or [DEFAULT_ENCODER], listed(names)
     if len(prefixes) not in (0, len(choices)):
         raise SettingsError("Give one --name for each --encoder, each another, or give none.")
@@ -154,7 +155,7 @@ def choose_pipeline(
 
 
 def _dense_precision(encoders: list[Encoder], stain: StainChoice, precision: str) -> str:
-    """The only 8-bit arithmetic of a dense set is that of `auto`."""
+    """The only 8-bit arithmetic of a dense set is that of `mixed`."""
     if stain.method == "staintools":
         raise SettingsError(
             "StainTools fits each patch, and --dense has none. Use --stain vahadane."
@@ -163,7 +164,7 @@ def _dense_precision(encoders: list[Encoder], stain: StainChoice, precision: str
         raise SettingsError(
             "With --dense, only the default encoder runs in 8 bits. Leave out --precision int8."
         )
-    return "auto" if precision == "int8" else precision
+    return "mixed" if precision == "int8" else precision
 
 
 def _prefix(

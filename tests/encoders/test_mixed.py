@@ -63,9 +63,14 @@ def test_a_machine_that_computes_it_wrongly_falls_back(encoder, monkeypatch, sou
     if not sound:
         rounded = mixed._to_bytes
         monkeypatch.setattr(mixed, "_to_bytes", lambda x: rounded(x / 2))
-    with Embedder({"10x": encoder}, pick_device("cpu")) as embedder:
+    with Embedder({"10x": encoder}, pick_device("cpu"), "mixed") as embedder:
         embedder.check({"10x": batch(synthetic.tissue(224, 224))})
     assert (embedder.arithmetic("10x") == "int8+float32") == sound
+
+
+def test_8_bits_are_used_only_when_asked_for(encoder):
+    with Embedder({"10x": encoder}, pick_device("cpu")) as embedder:
+        assert embedder.arithmetic("10x") in ("float32", "bfloat16")
 
 
 def test_weights_without_a_calibration_stay_in_floats():

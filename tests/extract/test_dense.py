@@ -83,7 +83,9 @@ def one_pass(rgb, centers, factor):
 def made(tmp_path_factory):
     folder, rgb = tmp_path_factory.mktemp("dense"), synthetic.tissue(224, 448)
     slide = synthetic.write_svs(folder / "a.svs", rgb, 1, compression="zlib")
-    assert extract(slide, folder / "s", dense=True, scales="5,10", stain="none").ok
+    assert extract(
+        slide, folder / "s", dense=True, scales="5,10", stain="none", precision="mixed"
+    ).ok
     return rgb, slide, folder / "s"
 
 
@@ -128,7 +130,7 @@ def test_dense_and_patchwise_rows_never_mix(made, tmp_path):
 @pytest.mark.skipif(not has_onednn(), reason="8 bits need an x86 CPU with AVX2")
 def test_grids_with_bare_glass_stay_out_of_8_bits():
     encoders = choose_pipeline("10,20,40", dense=True).encoders
-    with Embedder(encoders, job.pick_device("cpu")) as embedder:
+    with Embedder(encoders, job.pick_device("cpu"), "mixed") as embedder:
         assert [name for name in encoders if "int8" in embedder.arithmetic(name)] == ["10x"]
 
 

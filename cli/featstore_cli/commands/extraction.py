@@ -159,8 +159,9 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option("--device", help="auto, cpu, cuda or cuda:N.  [default: auto]")
 @click.option(
     "--precision",
-    type=click.Choice(["auto", "float32", "int8"]),
-    help="auto is the fastest arithmetic that keeps cosine 0.999 with float32. "
+    type=click.Choice(["auto", "float32", "mixed", "int8"]),
+    help="auto is the fastest floating point that keeps cosine 0.999 with float32. "
+    "mixed runs the default encoder's convolutions in 8 bits on a CPU, which is faster. "
     "int8 is for CPUs with VNNI, and a feature space of its own.  [default: auto]",
 )
 @click.option(

@@ -64,7 +64,7 @@ def demo(
         list(pool.map(_draw, infiltrates, infiltrates.values(), range(len(infiltrates))))
     log("2/4 Extracting embeddings at three scales")
     for slides, store in (("slides", "cohort.zarr"), ("new-slides", "new.zarr")):
-        summary = extract(root / slides, root / store, progress=progress)
+        summary = extract(root / slides, root / store, precision="mixed", progress=progress)
         if not summary.ok:
             raise FeatstoreError("\n".join(summary.errors.values()))
     log("3/4 Training and cross-validating")
