@@ -129,7 +129,7 @@ def test_train_and_score_ignore_the_callers_settings(head, tmp_path):
     plain = made.train(tmp_path / "plain", head=head, folds=3).predictions
     with notebook():
         odd = made.train(tmp_path / "odd", head=head, folds=3).predictions
-        scored = featstore_heads.score(tmp_path / "odd", made.path, out=tmp_path / "s.csv").rows
+        scored = featstore_heads.score(tmp_path / "odd", made.path, out=tmp_path / "o.csv").rows
     for found in (odd, scored):
         expected = cohorts.column(plain, "probability")
         assert cohorts.column(found, "probability") == pytest.approx(expected, abs=1e-4)

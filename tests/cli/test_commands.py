@@ -99,7 +99,7 @@ def test_without_a_network_missing_weights_say_how_to_supply_them(tmp_path):
     command = [FEATSTORE, "extract", path, "--store", tmp_path / "s"]
     refused = subprocess.run(command, env=env, capture_output=True, text=True)
     assert refused.returncode == 1 and "Traceback" not in refused.stderr
-    assert "resnet50.tv_in1k/resolve/main/model.safetensors" in refused.stderr
+    assert "hf download timm/resnet50.tv_in1k" in refused.stderr
     assert "--encoder" in refused.stderr
 
 

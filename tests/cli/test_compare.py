@@ -132,7 +132,7 @@ def test_pretraining_on_a_test_slide_or_its_patient_is_refused_before_any_work(l
         ("steps = 2", "steps = 2\nepochs = 1", "Give one of them"),
         ('"finetune", "neighbor"', '"imagenet"', "each once"),
         ("cohorts.toy", 'cohorts."../up"', "cannot name its folder"),
-        ('target = "dark"', "", "cohorts.toy.target: Field required"),
+        ('target = "dark"', "", "the cohort toy needs a target"),
         ("[heads]", "[heads", "not a TOML file"),
     ],
 )

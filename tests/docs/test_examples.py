@@ -135,8 +135,8 @@ def test_training_and_scoring(lab):
     shell("training", lab)
     shutil.copytree(lab / "other-lab.zarr", lab / "new.zarr")
     shell("scoring", lab)
-    assert python("scoring", lab, after="print(len(result.rows))").stdout == "4\n"
     assert (lab / "scores.report.html").exists()
+    assert python("scoring", lab, after="print(len(result.rows))").stdout == "4\n"
 
 
 def test_sharing(lab):

@@ -106,7 +106,9 @@ def test_a_row_depends_on_neither_threads_tiles_bands_nor_overlap(made, tmp_path
     monkeypatch.setattr(job, "pick_device", lambda *given: replace(pick(*given), streams=5))
     monkeypatch.setattr(encoding, "CPU_TILE", 256)
     monkeypatch.setattr(dense, "_BAND", 200)
-    extract(slide, tmp_path / "s", dense=True, scales=10, stain="none", overlap=0.5)
+    extract(
+        slide, tmp_path / "s", dense=True, precision="mixed", scales=10, stain="none", overlap=0.5
+    )
     few, many = (featstore.open_store(path)["a"] for path in (store, tmp_path / "s"))
     shared = [many.centers.tolist().index(center) for center in few.centers.tolist()]
     assert oracles.cosines(many.features(10)[shared], few.features(10)).min() > 0.99999
@@ -118,13 +120,13 @@ def test_dense_and_patchwise_rows_never_mix(made, tmp_path):
     with pytest.raises(FeatureSpaceError, match="--dense at 10x: True against False"):
         extract(slide, store, **options)
     extract(slide, tmp_path / "s", **options)
-    assert extract(slide, tmp_path / "s", dense=True, add=True, **options).ok
+    assert extract(slide, tmp_path / "s", dense=True, precision="mixed", add=True, **options).ok
     both, alone = (featstore.open_store(path)["a"] for path in (tmp_path / "s", store))
     np.testing.assert_array_equal(both.features("dense-10x"), alone.features(10))
     with pytest.raises(SettingsError, match="not dense"):
-        extract(slide, tmp_path / "t", like=tmp_path / "s", dense=True)
+        extract(slide, tmp_path / "t", like=tmp_path / "s", dense=True, precision="mixed")
     with pytest.raises(SettingsError, match="StainTools fits each patch"):
-        extract(slide, tmp_path / "t", dense=True, stain="staintools")
+        extract(slide, tmp_path / "t", dense=True, precision="mixed", stain="staintools")
 
 
 @pytest.mark.skipif(not has_onednn(), reason="8 bits need an x86 CPU with AVX2")

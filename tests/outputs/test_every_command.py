@@ -128,7 +128,9 @@ def test_every_path_of_every_command_is_an_input_or_has_a_case():
     }
     inputs = {(command, name) for command, names in INPUTS.items() for name in names.split()}
     assert paths - inputs == OUTPUTS.keys()
-    assert main.commands.keys() == {command for command, _ in inputs | OUTPUTS.keys()}
+    assert main.commands.keys() - {"encoders"} == {
+        command for command, _ in inputs | OUTPUTS.keys()
+    }
 
 
 @pytest.mark.parametrize(

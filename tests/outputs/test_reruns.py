@@ -104,7 +104,7 @@ def test_a_preview_leaves_no_picture_of_a_slide_that_is_gone(lab):
     put("o/pictures/mine.jpg", b"mine")
     Path("slides/a.svs").rename("slides/b.svs")
     run("preview", "slides", "--out=o", "--stain=none")
-    assert names("o/pictures") == ["b-grid.jpg", "b-tissue.jpg", "mine.jpg"]
+    assert names("o/pictures") == ["b-grid.jpg", "b-sharpness.jpg", "b-tissue.jpg", "mine.jpg"]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
