@@ -124,9 +124,9 @@ def test_dense_and_patchwise_rows_never_mix(made, tmp_path):
     both, alone = (featstore.open_store(path)["a"] for path in (tmp_path / "s", store))
     np.testing.assert_array_equal(both.features("dense-10x"), alone.features(10))
     with pytest.raises(SettingsError, match="not dense"):
-        extract(slide, tmp_path / "t", like=tmp_path / "s", dense=True, precision="mixed")
+        extract(slide, tmp_path / "t", like=tmp_path / "s", dense=True)
     with pytest.raises(SettingsError, match="StainTools fits each patch"):
-        extract(slide, tmp_path / "t", dense=True, precision="mixed", stain="staintools")
+        extract(slide, tmp_path / "t", dense=True, stain="staintools")
 
 
 @pytest.mark.skipif(not has_onednn(), reason="8 bits need an x86 CPU with AVX2")
