@@ -2,7 +2,8 @@
 
 from featstore.exchange.exporting import Exported, export
 from featstore.exchange.importing import import_features
-from featstore.exchange.merging import Merged, merge
+from featstore.exchange.merge_plan import Merged
+from featstore.exchange.merging import merge
 from featstore.exchange.packing import Packed, pack
 from featstore.exchange.slide_adding import Imported
 

@@ -39,7 +39,7 @@ from featstore_heads.scoring.region_rule import choose_rule, refusal
 from featstore_heads.settings import AUTO, Log, PathLike, silent
 from featstore_heads.tasks import Task
 from featstore_heads.trainers.interface import Head
-from featstore_heads.training.job import TrainResult
+from featstore_heads.training.finishing import TrainResult
 
 
 @dataclass(frozen=True)
