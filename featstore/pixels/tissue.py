@@ -1,7 +1,8 @@
 """Tells tissue from glass and ink, whatever the stain.
 
 The network decides. Colour and fine detail shift its odds where it is unsure: between pale fat
-and tinted film, and between blood and thin red ink. `fat.py` then adds the palest fat.
+and tinted film, and between blood and thin red ink. `lymphoid.py` then takes packed nuclei back
+from the ink, and `fat.py` adds the palest fat.
 """
 
 from functools import partial
@@ -15,6 +16,7 @@ from featstore.pixels import segmenter
 from featstore.pixels.blocks import in_blocks
 from featstore.pixels.fat import pale_fat
 from featstore.pixels.glass import DENSITY
+from featstore.pixels.lymphoid import dense_purple
 
 TISSUE_RULE = 2
 """Goes up whenever the same slide would get other locations."""
@@ -37,6 +39,8 @@ def find_tissue(rgb: np.ndarray, glass: np.ndarray, by_colour: np.ndarray) -> Ma
     """From an (H, W, 3) uint8 slide at `MASK_MPP`, its glass's colour and its `colour_mask`."""
     classes = in_blocks(partial(_classify, glass=DENSITY[glass]), _MARGIN, rgb, by_colour)
     tissue, ink = classes == _TISSUE, classes == _INK
+    nuclei = dense_purple(rgb, glass, tissue, ink, MASK_MPP)
+    tissue, ink = tissue | (nuclei & (rgb[..., 1] < 0.9 * glass[1])), ink & ~nuclei
     return Masks(tissue | pale_fat(rgb, glass, tissue, ink), ink)
 
 

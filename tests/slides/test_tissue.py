@@ -153,3 +153,14 @@ def test_solid_dab_is_not_ink():
     mottle = 0.7 + 0.3 * synthetic.clouds(np.random.default_rng(0), 600, 600, 8)
     scene[nest] = 244 * np.exp(-mottle[nest, None] * [0.82, 1, 1.34])
     assert mask_of(scene)[60:90, 60:90].all()
+
+
+@pytest.mark.parametrize("radii", [(300, 200), (140, 120), (420, 180), (400, 35)])
+def test_a_dense_lymph_node_or_a_core_of_one_is_not_ink(radii):
+    y, x = np.mgrid[-300:300, -500:500]
+    reach = np.hypot(x / radii[0], y / radii[1])
+    scene = synthetic.glass(600, 1000)
+    scene[reach < 1.1] = 232, 200, 225
+    mottle = 0.97 + 0.06 * synthetic.clouds(np.random.default_rng(0), 600, 1000, 12)
+    scene[reach < 1] = 244 * np.exp(-mottle[reach < 1, None] * [0.8, 1.35, 0.49])
+    assert mask_of(scene, 16)[reach < 0.95].mean() > 0.99
