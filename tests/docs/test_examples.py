@@ -23,6 +23,11 @@ train = { folds = 3, epochs = 1 }
 pretrain = { scales = 10, steps = 2, batch_size = 4, crop = 32 }
 """
 WITH_SMALL = 'featstore() { command featstore "$@" --config small.toml; }\n'
+SMALL_DEMO = """featstore() { python -c '
+import functools, featstore_cli.commands as commands, featstore_cli.workflows.demo as module
+module.demo = functools.partial(module.demo, patients=14)
+commands.main(prog_name="featstore")' "$@"; }
+"""
 
 
 def page(name):
@@ -69,7 +74,7 @@ def lab(original, tmp_path):
 
 def test_the_tutorial(tmp_path):
     folder = tmp_path / "featstore-demo"
-    ran = run("bash", "".join(blocks(page("tutorial"), "sh")), tmp_path)
+    ran = run("bash", SMALL_DEMO + "".join(blocks(page("tutorial"), "sh")), tmp_path)
     assert "synthetic" in ran.stderr.splitlines()[0]
     assert "Report: featstore-demo/model/report.html" in ran.stderr
     assert "featstore view featstore-demo/cohort.zarr --model featstore-demo/model" in ran.stderr
