@@ -1,5 +1,6 @@
-"""Lettering for pictures, and PNG files that name the command that drew them."""
+"""Lettering for pictures, pictures inside pages, and PNG files that name their command."""
 
+import base64
 import io
 from functools import cache
 from importlib.util import find_spec
@@ -28,6 +29,16 @@ def legible(text: str) -> str:
 def _drawable(character: str) -> bool:
     box = bytes(font().getmask("\U0010ffff"))  # no font has this one
     return character.isprintable() and bytes(font().getmask(character)) != box
+
+
+def data_url(media_type: str, data: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def jpeg_url(picture: Image.Image, **options: int) -> str:
+    """`options` are those of Pillow's JPEG writer."""
+    picture.save(data := io.BytesIO(), "jpeg", **options)
+    return data_url("image/jpeg", data.getvalue())
 
 
 def png(picture: Image.Image, software: str) -> bytes:

@@ -53,7 +53,3 @@ def ordered_scales(scales: ScaleChoice) -> list[str]:
 def split_at(mpp: MicronsPerPixel) -> int:
     """Canvas pixels per micron, and locations along the side of a 10× location: 2 at 20×."""
     return max(1, round(1 / mpp))
-
-
-def in_microns(length: PatchPixels, mpp: MicronsPerPixel) -> Microns:
-    return Microns(round(length * mpp))

@@ -1,7 +1,5 @@
 """The page of `qc`: one file, without scripts."""
 
-import base64
-import io
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,6 +8,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from featstore.drawing import jpeg_url
 from featstore.explore.metadata import Metadata
 from featstore.explore.quality import flags, structure
 from featstore.explore.quality.check import Check
@@ -184,5 +183,4 @@ def _thumbnail(slide: StoredSlide) -> str | None:
 
 
 def _data_url(picture: Image.Image) -> str:
-    picture.save(data := io.BytesIO(), "jpeg", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return jpeg_url(picture, quality=85)

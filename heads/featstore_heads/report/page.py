@@ -1,7 +1,5 @@
 """Fills the report's template."""
 
-import base64
-import io
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,8 +11,8 @@ from typing import Any
 import jinja2
 import numpy as np
 from markupsafe import Markup
-from PIL import Image
 
+from featstore.drawing import data_url, jpeg_url
 from featstore.store.set_names import set_title
 from featstore.text import capitalised
 from featstore_heads.data.folds import Fold
@@ -116,7 +114,7 @@ def _draw(drawn: Sequence[plots.Plot]) -> Markup:
     cells = []
     for plot in drawn:
         svg = _environment().get_template("plot.svg.jinja").render(plot=plot, side=plots.SIDE)
-        url = _data_url("image/svg+xml", svg.encode())
+        url = data_url("image/svg+xml", svg.encode())
         link = Markup('<a class="save" download="{}.svg" href="{}">Save as SVG</a>')
         cells.append(f'<div class="plot">{svg}{link.format(_slug(plot.title), url)}</div>')
     return Markup(f'<div class="plots">{"".join(cells)}</div>')
@@ -194,15 +192,7 @@ def _example(task: Task, example: Example, columns: Sequence[str]) -> dict[str, 
         "subject": subject,
         "caption": caption,
         "pooled": {column: scale.text(outcome.pooled[column][k]) for column in columns},
-        "pictures": {name: _data_url("image/jpeg", _jpeg(own)) for name, own in pictures.items()},
+        "pictures": {
+            name: jpeg_url(own, quality=88, subsampling=0) for name, own in pictures.items()
+        },
     }
-
-
-def _jpeg(picture: Image.Image) -> bytes:
-    data = io.BytesIO()
-    picture.save(data, "JPEG", quality=88, subsampling=0)
-    return data.getvalue()
-
-
-def _data_url(kind: str, data: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
