@@ -7,45 +7,31 @@ from functools import partial
 
 import numpy as np
 
-from featstore.annotations import AnnotationError, read_outlines
-from featstore.annotations.adding import replace_outlines, stored_tissue
-from featstore.annotations.origin import Tissue
-from featstore.annotations.shapes import repair_notes
+from featstore.annotations.adding import stored_tissue
 from featstore.errors import (
     DamagedStoreError,
-    FeatstoreError,
     SlideError,
     StoreError,
     UnknownNameError,
     WithdrawnError,
 )
+from featstore.extract.committing import slide_arrays, slide_record, write_slide
 from featstore.extract.encoding import DeviceError, Rows, Stopped
+from featstore.extract.outlines import SlideOutlines
+from featstore.extract.previous import Previous
 from featstore.extract.progress import SlideOutcome, Status
-from featstore.extract.rules import (
-    ELSEWHERE,
-    OUTDATED,
-    REPAIRED,
-    Rules,
-    another_file,
-    too_coarse_for,
-)
-from featstore.pixels.grid import centers_within
+from featstore.extract.rules import ELSEWHERE, REPAIRED, Rules, another_file, too_coarse_for
 from featstore.pixels.nesting import parents
 from featstore.pixels.settings import StainChoice
 from featstore.pixels.stopwatch import Stopwatch
 from featstore.pixels.survey import Survey, reason_for, survey
-from featstore.pixels.tissue import MASK_MPP, TISSUE_RULE
 from featstore.slides.discovery import SlideSource
 from featstore.slides.notes import notes_on
 from featstore.slides.reader import Box, Pixels, Reader
 from featstore.slides.slide import open_slide
-from featstore.store import Geometry, Outline, SlideRecord, Store, arrays, withdrawals
-from featstore.store.documents import outlines_digest
+from featstore.store import Geometry, SlideRecord, Store, withdrawals
 from featstore.store.layout import slide_key
-from featstore.store.records import CENTERS, QUALITY, Grid, Sampling
-from featstore.store.regions import inside
-
-_NO_OUTLINES = "It has no usable outlines, which --regions-only needs."
+from featstore.store.records import Sampling
 
 
 class _AlreadyStored(SlideError):
@@ -67,8 +53,7 @@ class SlideTask:
         self.source = source
         self._store, self._rules, self._clock = store, rules, clock
         self._held = ExitStack()
-        self._outlines: list[Outline] | None = None
-        self._outline_error: str | None = None
+        self._outlines = SlideOutlines(source)
         self._coarse: list[str] = []
         self._coarse_error: str | None = None
         self._notes: list[str] = []
@@ -76,34 +61,22 @@ class SlideTask:
         self._id = source.id  # in the store, where `rename` may have given it another
         self._sampling: Sampling | None = None
         self._claimed = False
-        self._redo: str | None = None
-        self._old: SlideRecord | None = None
+        self._previous = Previous()
 
     @property
     def sets(self) -> list[str]:
         """Those to encode: all that the scan is fine enough for, less those of a sound slide."""
-        return [name for name in self._lacking() if name not in self._coarse]
-
-    def _lacking(self) -> list[str]:
-        sound = self._old if not self._redo else None
-        return self._rules.missing(sound) if sound else [*self._rules.sets]
+        return [n for n in self._previous.sets_to_write(self._rules) if n not in self._coarse]
 
     def _note_resolution(self, geometry: Geometry) -> None:
-        self._coarse = [n for n in self._rules.too_coarse(geometry) if n in self._lacking()]
+        wanted = self._previous.sets_to_write(self._rules)
+        self._coarse = [name for name in self._rules.too_coarse(geometry) if name in wanted]
         self._coarse_error = too_coarse_for(self._coarse, geometry) if self._coarse else None
 
     def _error(self) -> str | None:
         """What went wrong with a slide that is in the store all the same."""
         coarse = self._coarse_error and f"{self.source.path}: {self._coarse_error}"
-        return " ".join(filter(None, [coarse, self._outline_error])) or None
-
-    @property
-    def _tissue_rule(self) -> int:
-        """A slide that gains sets or is repaired keeps its rule, and so its locations."""
-        old = self._old
-        repaired = old.sampling if old and self._redo == REPAIRED else None
-        had = self._sampling or repaired
-        return min(had.tissue_rule, TISSUE_RULE) if had else TISSUE_RULE
+        return " ".join(filter(None, [coarse, self._outlines.error])) or None
 
     def close(self) -> None:
         self._held.close()
@@ -141,25 +114,13 @@ class SlideTask:
                 raise SlideError(
                     "It changed while it was read. Try again once it is fully written."
                 )
-            self._check_outlines(found)
-            record = self._record(found, grids)
-            values = {
-                "mask": found.overview.mask.view(np.uint8),
-                "thumbnail": found.overview.thumbnail,
-            }
-            if kept := int(grids[0].kept.sum()):
-                values |= features
-                for name, rows in zip((CENTERS, *record.grids), grids, strict=True):
-                    values[name] = rows.centers[rows.kept] / found.canvas.slide.geometry.mpp
-                if self._tissue_rule > 1:  # rule 1 does not measure ink
-                    values[QUALITY] = found.quality(grids[0].centers[grids[0].kept])
+            self._outlines.check_origin(found)
+            rule = self._previous.tissue_rule(self._sampling)
+            record = self._record(found, grids, rule)
+            values = slide_arrays(record, found, grids, features, rule)
             with self._clock("writing"):
-                self._notes += filter(None, [self._redo])
-                if self._old and self._extends():
-                    self._extend(self._old, record, values)
-                else:
-                    self._replace(record, values)
-                self._keep_outlines()
+                self._notes += write_slide(self._store, self._rules, self._previous, record, values)
+                self._outlines.save(self._store, self._id)
         except (SlideError, OSError, WithdrawnError) as error:
             return self.fail(error)
         if record.dropped or found.overview.damage:
@@ -168,57 +129,15 @@ class SlideTask:
             )
         if found.stain and found.stain.fallback:
             self._notes.append(f"Stain fit: {found.stain.fallback}.")
-        self._notes += notes_on(record.level0) + repair_notes(self._outlines or ())
+        self._notes += notes_on(record.level0) + self._outlines.notes()
+        kept = int(grids[0].kept.sum())
         status: Status = "extracted" if kept else "empty"
         notes = tuple(self._notes)
-        problem = self._error() if kept else self._outline_error
+        problem = self._error() if kept else self._outlines.error
         written = sum(map(len, features.values()))
         return SlideOutcome(
             self.source.id, status, kept, problem, notes, record.arithmetic, written
         )
-
-    def _extends(self) -> bool:
-        """Whether the slide keeps other sets, so that it must be changed in place."""
-        old = self._old
-        if old is None or not old.rows or not self._redo:
-            return bool(old and old.rows)
-        keeps_grid = old.fingerprint == self._fingerprint and self._redo != OUTDATED
-        return keeps_grid and not {*old.sets} <= {*self._rules.sets}
-
-    def _replace(self, record: SlideRecord, values: dict[str, np.ndarray]) -> None:
-        drawn: list[Outline] = []
-        if self._redo:  # only now, so that a failed repair loses nothing more
-            if self._fits(record.level0):
-                with suppress(DamagedStoreError):
-                    drawn = self._store[record.id].outlines
-            made = {*self._rules.sets, *self._rules.redo_tissue}
-            if self._old and (lost := sorted({*self._old.sets} - made)):
-                self._notes.append(f"It no longer has {', '.join(lost)}, made from the old file.")
-            self._store.discard(record.id)
-        outlines = () if self._rules.regions_only else drawn
-        self._store.commit(record, values, outlines, restore=self._rules.restore)
-
-    def _extend(self, old: SlideRecord, new: SlideRecord, values: dict[str, np.ndarray]) -> None:
-        new = arrays.listed(new, values)
-        record, taken = old.joined(new)
-        if self._redo:  # what all sets share may be the damaged part
-            shared = {name: new.arrays[name] for name in ("mask", "thumbnail")}
-            if QUALITY in old.arrays and record.grid_of(new.sets[0]) == CENTERS:
-                shared[QUALITY] = new.arrays[QUALITY]
-            pictures = {"mask_mpp": new.mask_mpp, "thumbnail_mpp": new.thumbnail_mpp}
-            record = record.model_copy(update=pictures | {"arrays": record.arrays | shared})
-            taken |= {name: name for name in shared}
-            taken |= {record.grid_of(name): new.grid_of(name) for name in new.sets}
-        record = record.model_copy(update={"stamp": new.stamp, "patient": new.patient})
-        self._store.extend(record, arrays.to_files({n: values[own] for n, own in taken.items()}))
-        if self._redo:
-            try:
-                self._store[record.id].check_arrays()
-            except DamagedStoreError as error:
-                raise SlideError(
-                    "It is damaged in a feature set that this run does not compute. To repair all, "
-                    "run it again with --like and the store's own path."
-                ) from error
 
     def fail(self, error: Exception) -> SlideOutcome:
         if isinstance(error, WithdrawnError):
@@ -232,32 +151,32 @@ class SlideTask:
         # A library's own words may hold a path, so they are shown and not stored.
         detail = None if isinstance(error, SlideError | OSError) else f"({error})"
         message = " ".join(
-            filter(None, [f"{self.source.path}:", reason, detail, self._outline_error])
+            filter(None, [f"{self.source.path}:", reason, detail, self._outlines.error])
         )
         return SlideOutcome(self.source.id, "failed", error=message)
 
     def _finished(self) -> SlideRecord | None:
         """The slide's record, unless the slide is absent, lacks a set or has to be redone."""
-        store, self._old, self._redo = self._store, None, None
+        store, old, redo = self._store, None, None
         try:
             renaming = store.renaming(self.source.id)
             moved = renaming and renaming.fingerprint == self.source.fingerprint()
             self._id = renaming.id if renaming and moved else self.source.id
             store.forget(self._id)
             if old := store.record(self._id):
-                self._old = old
-                self._redo = self._rules.reason_to_redo(self.source, store[self._id])
+                redo = self._rules.reason_to_redo(self.source, store[self._id])
         except DamagedStoreError:
-            self._redo = REPAIRED
-        if self._old and not self._redo:
-            self._note_resolution(self._old.level0)
-        return None if self._redo or self.sets else self._old
+            redo = REPAIRED
+        self._previous = Previous(old, redo)
+        if old and not redo:
+            self._note_resolution(old.level0)
+        return None if redo or self.sets else old
 
     def _skip(self, record: SlideRecord) -> SlideOutcome | None:
         if self.source.annotation:
-            self._read_outlines(record.level0, stored_tissue(self._store[record.id]))
+            self._outlines.read(record.level0, stored_tissue(self._store[record.id]))
         limit = record.sampling and record.sampling.regions
-        if limit and self._outlines is not None and outlines_digest(self._outlines) != limit:
+        if limit and self._outlines.differ_from(limit):
             raise SlideError(f"It is in the store with the rows of other outlines. {ELSEWHERE}")
         stamp, patient = self.source.stamp(), self.source.patient or record.patient
         if patient != record.patient:
@@ -269,15 +188,10 @@ class SlideTask:
             with suppress(StoreError):  # it only spares the next run some reading
                 if self._claim():
                     self._store.amend(record.id, stamp=stamp, patient=patient)
-        if self._keep_outlines():
-            self._notes += repair_notes(self._outlines or ())
+        if self._outlines.save(self._store, self._id):
+            self._notes += self._outlines.notes()
         status: Status = "failed" if self._coarse else "skipped"
         return SlideOutcome(self.source.id, status, record.rows, self._error(), tuple(self._notes))
-
-    def _fits(self, geometry: Geometry) -> bool:
-        """Whether the slide that is being replaced had this size and scale."""
-        old = self._old.geometry if self._old else None
-        return old is not None and (old.size, old.mpp) == (geometry.size, geometry.mpp)
 
     def _claim(self) -> bool:
         if not self._claimed:
@@ -285,18 +199,18 @@ class SlideTask:
         return self._claimed
 
     def _survey(self, stain: StainChoice) -> Survey:
-        rules, old = self._rules, self._old
+        rules, previous, old = self._rules, self._previous, self._previous.record
         # A repair keeps the µm/px that the slide was given the first time.
         fallback = rules.mpp or (old.level0.mpp[0] if old and old.level0.mpp_overridden else None)
         with self._clock("reading"):
             self._stamp, self._fingerprint = self.source.stamp(), self.source.fingerprint()
-            if old is None and not self._redo:
+            if old is None and not previous.redo:
                 self._require_new()
             slide = open_slide(self.source.path, mpp=self.source.mpp, fallback_mpp=fallback)
         slide = replace(
             self._held.enter_context(slide), reader=_Stoppable(slide.reader, self._stop)
         )
-        if old and old.rows and old.id not in rules.redo and not self._fits(slide.geometry):
+        if old and old.rows and old.id not in rules.redo and not previous.fits(slide.geometry):
             raise another_file(old)
         self._note_resolution(slide.geometry)
         if not self.sets:
@@ -304,28 +218,22 @@ class SlideTask:
         own = slide.geometry.mpp[0]
         if rules.mpp and not slide.geometry.mpp_overridden and abs(own / rules.mpp - 1) > 0.01:
             self._notes.append(f"It keeps its own {own:.4g} µm/px; a --manifest can replace that.")
-        self._read_outlines(slide.geometry)
-        grid = rules.grid_in(old) if old and self._extends() else None
+        self._outlines.read(slide.geometry)
+        extended = previous.to_extend(rules, self._fingerprint)
+        grid = rules.grid_in(extended) if extended else None
         self._sampling = grid[1].with_split(1) if grid else None
         stride = (self._sampling or rules).stride_um
-        look = partial(survey, slide, stride, stain, self._clock, tissue_rule=self._tissue_rule)
+        rule = previous.tissue_rule(self._sampling)
+        look = partial(survey, slide, stride, stain, self._clock, tissue_rule=rule)
         if old and grid:
             with suppress(DamagedStoreError):  # then the same survey gives them again
                 stored = self._store[old.id].array(grid[0])
                 centers = np.rint(stored * old.level0.mpp).astype(np.int64)
                 return look(centers=parents(centers, stride) if grid[1].split > 1 else centers)
-        if rules.regions_only and not self._outlines:
-            raise SlideError(_NO_OUTLINES)
-        found = look()
-        if not (rules.regions_only and self._outlines):
-            return found
-        self._check_outlines(found)
-        if not self._outlines:
-            raise SlideError(_NO_OUTLINES)
-        outlined = inside(self._outlines, found.level0_centers)
-        if not outlined.any():
-            raise SlideError("No tissue location lies in its outlines. See `featstore preview`.")
-        return replace(found, centers=found.centers[outlined])
+        if not rules.regions_only:
+            return look()
+        self._outlines.require()  # before the survey, which is slow
+        return self._outlines.restrict(look())
 
     def _require_new(self) -> None:
         source, rules = self.source, self._rules
@@ -337,66 +245,21 @@ class SlideTask:
                 "use `featstore rename`."
             )
 
-    def _record(self, found: Survey, grids: list[Rows]) -> SlideRecord:
-        stride = (self._sampling or self._rules).stride_um
-        # Damage may also have hidden tissue from the mask, so each grid point in it counts.
-        dropped = {point for box in found.overview.damage for point in centers_within(box, stride)}
-        dropped |= {tuple(point) for rows in grids for point in rows.centers[~rows.kept].tolist()}
-        regions = outlines_digest(self._outlines or []) if self._rules.regions_only else None
+    def _record(self, found: Survey, grids: list[Rows], tissue_rule: int) -> SlideRecord:
+        regions = self._outlines.digest() if self._rules.regions_only else None
         sampling = self._sampling or Sampling(
-            stride_um=stride, tissue_rule=self._tissue_rule, regions=regions
+            stride_um=self._rules.stride_um, tissue_rule=tissue_rule, regions=regions
         )
-        further = {
-            f"{CENTERS}-{n}": Grid(
-                sampling=sampling.with_split(rows.split), sets=[*rows.arithmetic]
-            )
-            for n, rows in enumerate(grids[1:], 2)
-        }
-        done = grids[0].kept.any()
-        return SlideRecord(
-            id=self._id,
-            status="done" if done else "empty",
+        return slide_record(
+            found,
+            grids,
+            sampling,
+            self._previous.record,
+            slide_id=self._id,
             fingerprint=self._fingerprint,
             stamp=self._stamp,
-            geometry=found.canvas.slide.geometry,
-            sampling=sampling.with_split(grids[0].split),
-            grids=further if done else {},
-            stain=found.stain,
-            arithmetic={n: how for rows in grids if done for n, how in rows.arithmetic.items()},
-            dropped=len(dropped),
-            mask_mpp=MASK_MPP,
-            thumbnail_mpp=found.overview.thumbnail_mpp,
-            origin=self._old.origin if self._old else None,
-            pretrained=self._old.pretrained if self._old else False,
-            patient=self.source.patient or (self._old.patient if self._old else None),
+            patient=self.source.patient,
         )
-
-    def _read_outlines(self, geometry: Geometry, tissue: Tissue | None = None) -> None:
-        """Outlines are notes on a slide, so a bad file does not cost the slide its embeddings."""
-        if (path := self.source.annotation) is not None:
-            try:
-                self._outlines = read_outlines(
-                    path, geometry, self.source.annotation_origin, tissue
-                )
-            except FeatstoreError as error:
-                self._outlines, self._outline_error = None, str(error)
-
-    def _check_outlines(self, found: Survey) -> None:
-        """Only the tissue shows whether they were measured from another origin."""
-        geometry = found.canvas.slide.geometry
-        if self._outlines and any(geometry.bounds_origin):
-            self._read_outlines(geometry, Tissue(found.overview.mask, MASK_MPP))
-
-    def _keep_outlines(self) -> bool:
-        """Whether that changed the store."""
-        if self._outlines is not None and self.source.annotation:
-            try:
-                return replace_outlines(
-                    self._store, self._id, self._outlines, self.source.annotation
-                )
-            except AnnotationError as error:
-                self._outline_error = str(error)
-        return False
 
 
 class _Stoppable:

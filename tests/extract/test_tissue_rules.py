@@ -10,7 +10,7 @@ from scipy import ndimage
 import featstore
 from featstore.edit import rename
 from featstore.exchange import merge, pack
-from featstore.extract import extract, preview, task
+from featstore.extract import extract, preview, previous
 from featstore.pixels.settings import choose_stain
 from featstore.pixels.survey import survey
 from featstore.slides.reader import ArrayReader
@@ -45,7 +45,7 @@ def first_rule(tmp_path_factory):
     root = tmp_path_factory.mktemp("rule-1")
     synthetic.write_svs(root / "slides/a.svs", inked()[:, :1120], 1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(task, "TISSUE_RULE", 1)
+        patch.setattr(previous, "TISSUE_RULE", 1)
         quick(root / "slides", root / "s", annotations=outline(root / "drawn/a.geojson"))
     return root
 
