@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from featstore.storage.outputs import Batch, check_folder, table_kind, text_kind
-from featstore_heads.comparison.pages import csv_rows, html, markdown
+from featstore_heads.comparison.pages import figure_rows, html, markdown
 from featstore_heads.comparison.table import Comparison
 from featstore_heads.tables import table_bytes
 
@@ -25,8 +25,8 @@ def check_comparison_folder(out: Path) -> None:
 def write_comparison(comparison: Comparison) -> Comparison:
     check_comparison_folder(comparison.out)
     written = {
-        "comparison.csv": table_bytes(csv_rows(comparison, differences=False)),
-        "differences.csv": table_bytes(csv_rows(comparison, differences=True)),
+        "comparison.csv": table_bytes(figure_rows(comparison, differences=False)),
+        "differences.csv": table_bytes(figure_rows(comparison, differences=True)),
         "comparison.md": markdown(comparison).encode(),
         comparison.page.name: html(comparison).encode(),
     }

@@ -20,7 +20,7 @@ from featstore_heads.comparison.table import (
     MethodPredictions,
     tabulate,
 )
-from featstore_heads.data.selection import Selection, missing_sets, select_rows
+from featstore_heads.data.selection import Selection, select_rows, why_incomplete
 from featstore_heads.data.sources import Stores, gather_slides, open_stores
 from featstore_heads.model import Model, weights_name
 from featstore_heads.outcomes import Outcome
@@ -150,7 +150,7 @@ def _with_locations(
         for case in cases:
             slide, outcome = slides.get(case.subject.id), None
             if slide and slide.record.fingerprint == case.subject.fingerprint:
-                rows = missing_sets(slide, heads) or select_rows(
+                rows = why_incomplete(slide, heads) or select_rows(
                     slide, heads, made.region, made.settings.min_region_fraction
                 )
                 if not isinstance(rows, str):

@@ -83,7 +83,7 @@ def _all_grids(table: CohortTable) -> list[PrintedTable]:
     return [*grids(table, differences=False), *grids(table, differences=True)]
 
 
-def csv_rows(comparison: Comparison, *, differences: bool) -> list[Row]:
+def figure_rows(comparison: Comparison, *, differences: bool) -> list[Row]:
     """Each measure has its own column, which is empty for cohorts of another task."""
     rows, blank = [], dict.fromkeys(t.task.measure.name for t in comparison.tables.values())
     for table in comparison.tables.values():

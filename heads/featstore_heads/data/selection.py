@@ -41,7 +41,7 @@ def grids_of(slide: StoredSlide, sets: Iterable[str]) -> dict[SetGroup, StoredSl
     return dict(sorted(views.items(), key=lambda entry: len(entry[1])))
 
 
-def missing_sets(slide: StoredSlide, sets: Iterable[str]) -> str | None:
+def why_incomplete(slide: StoredSlide, sets: Iterable[str]) -> str | None:
     """The reason to leave the slide out, if it lacks any of these sets."""
     missing = [name for name in sets if name not in slide.record.arrays]
     return f"no {', '.join(missing)} features" if missing else None

@@ -18,7 +18,7 @@ from featstore.store.regions import TISSUE, resolve_region
 from featstore.tables.label_tables import TableFiles, table_paths
 from featstore.text import normalise, some
 from featstore_heads.data.bags import Bag
-from featstore_heads.data.selection import Selection, missing_sets, select_rows
+from featstore_heads.data.selection import Selection, select_rows, why_incomplete
 from featstore_heads.data.sources import gather_slides, recorded_patients
 from featstore_heads.labels import Cohort, LabelSource, patient_key
 from featstore_heads.labels.rows import LabelRows, label_rows
@@ -174,7 +174,7 @@ def assemble(
     if not sets_named:
         _refuse_partial_sets([slides[slide] for slide in cohort.slides], sets)
     found = {
-        slide: missing_sets(slides[slide], sets)
+        slide: why_incomplete(slides[slide], sets)
         or select_rows(slides[slide], sets, region, min_fraction)
         for slide in cohort.slides
     }
@@ -187,9 +187,9 @@ def assemble(
 
 
 def _refuse_partial_sets(slides: Sequence[StoredSlide], sets: Sequence[str]) -> None:
-    if not (lacking := [slide.id for slide in slides if missing_sets(slide, sets)]):
+    if not (lacking := [slide.id for slide in slides if why_incomplete(slide, sets)]):
         return
-    partial = [name for name in sets if any(missing_sets(slide, [name]) for slide in slides)]
+    partial = [name for name in sets if any(why_incomplete(slide, [name]) for slide in slides)]
     whole = ",".join(name for name in sets if name not in partial)
     raise SettingsError(
         f"{len(lacking):,} of the {len(slides):,} labelled slides ({some(lacking, 3)}) lack the "

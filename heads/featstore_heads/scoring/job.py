@@ -17,7 +17,7 @@ from featstore.store.regions import TISSUE
 from featstore.tables.label_tables import TableFiles, table_paths
 from featstore.text import some
 from featstore_heads import tables
-from featstore_heads.data.selection import missing_sets, select_rows
+from featstore_heads.data.selection import select_rows, why_incomplete
 from featstore_heads.data.sources import Stores, gather_slides, open_stores, recorded_patients
 from featstore_heads.data.study import label_source, subjects_of
 from featstore_heads.evaluation.results import Results
@@ -223,7 +223,7 @@ def score(
     searched = TISSUE if rule == AUTO else rule
     found = {}
     for name, slide in slides.items():
-        if missing := missing_sets(slide, manifest.sets):
+        if missing := why_incomplete(slide, manifest.sets):
             damage[name] = f"Slide {name} has {missing}. Add them with `featstore extract --add`."
             continue
         try:
@@ -238,7 +238,7 @@ def score(
             raise FeatstoreError(message)
         _warn(message, log)
     if not wanted:
-        incomplete = all(missing_sets(slide, manifest.sets) for slide in slides.values())
+        incomplete = all(why_incomplete(slide, manifest.sets) for slide in slides.values())
         raise (FeatstoreError if incomplete else DamagedStoreError)("\n".join(damage.values()))
     for why in damage.values():
         _warn(why, log)

@@ -17,7 +17,7 @@ from featstore.store.compatibility import require_same_features
 from featstore.store.regions import TISSUE
 from featstore.tables.csv_files import read_csv
 from featstore.text import capitalised
-from featstore_heads.data.selection import missing_sets, select_rows
+from featstore_heads.data.selection import select_rows, why_incomplete
 from featstore_heads.data.sources import gather_slides
 from featstore_heads.labels.classes import class_key
 from featstore_heads.model import Model
@@ -102,7 +102,7 @@ class Scorer:
         known = self._slides.get(slide.id)
         if known is None or known.record.fingerprint != slide.record.fingerprint:
             raise FeatstoreError(f"Slide {slide.id} is new in the store. Start again to score it.")
-        if missing := missing_sets(slide, manifest.sets):
+        if missing := why_incomplete(slide, manifest.sets):
             raise FeatstoreError(f"Not scored, since it has {missing}.")
         searched, least = TISSUE if rule == AUTO else rule, manifest.settings.min_region_fraction
         if isinstance(rows := select_rows(slide, manifest.sets, searched, least), str):
