@@ -7,17 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from featstore.errors import DamagedStoreError, FeatstoreError, SettingsError
-from featstore.identity.keys import KeyFiles, Keys
+from featstore.identity.keys import KeyFiles
 from featstore.identity.origins import slide_origins
-from featstore.identity.people import identify
 from featstore.patient_ids import tcga_barcode, told_apart
 from featstore.storage.outputs import write_whole
 from featstore.store.compatibility import require_same_features
-from featstore.store.regions import TISSUE
 from featstore.tables.label_tables import TableFiles, table_paths
 from featstore.text import some
 from featstore_heads import tables
-from featstore_heads.data.selection import select_rows, why_incomplete
 from featstore_heads.data.sources import Stores, gather_slides, open_stores, recorded_patients
 from featstore_heads.data.study import label_source, subjects_of
 from featstore_heads.evaluation.results import Results
@@ -34,8 +31,9 @@ from featstore_heads.scoring.external import (
 )
 from featstore_heads.scoring.files import ScoreFiles
 from featstore_heads.scoring.heatmaps import Figures
-from featstore_heads.scoring.overlap import Overlap, find_overlap
+from featstore_heads.scoring.overlap import Overlap, compare_with_training
 from featstore_heads.scoring.region_rule import choose_rule, refusal
+from featstore_heads.scoring.rows import ChosenRows, choose_rows
 from featstore_heads.settings import AUTO, Log, PathLike, silent
 from featstore_heads.tasks import Task
 from featstore_heads.trainers.interface import Head
@@ -184,8 +182,8 @@ def score(
     manifest, task, opened = saved.manifest, saved.manifest.task, open_stores(stores)
     for store in opened:
         require_same_features(saved, store, manifest.sets)
-    damage: dict[str, str] = {}
-    slides, empty = gather_slides(opened, damage)
+    damaged_records: dict[str, str] = {}
+    slides, empty = gather_slides(opened, damaged_records)
     files = replace(ScoreFiles.at(out, locations, heatmaps), figures=figures)
     labels, slide_table = table_paths(labels), table_paths(slide_table)
     places = [saved.location, *(store.location for store in opened)]
@@ -193,8 +191,6 @@ def score(
     if heatmaps and (unplaced := [name for name, s in slides.items() if not s.has_positions]):
         _warn(f"No heatmaps of slides imported without coordinates: {some(unplaced)}.", log)
     rule = choose_rule(saved, slides, region)
-    if min_region_fraction is None:
-        min_region_fraction = manifest.settings.min_region_fraction
 
     patients, (origins, sites) = recorded_patients(slides.values()), slide_origins(opened)
     # A table may also name the patients of training slides that are not in these stores.
@@ -220,37 +216,25 @@ def score(
     patients = {s: code.patient for s in slides if (code := tcga_barcode(s))} | patients
     patients = told_apart(patients, origins)
 
-    searched = TISSUE if rule == AUTO else rule
-    found = {}
-    for name, slide in slides.items():
-        if missing := why_incomplete(slide, manifest.sets):
-            damage[name] = f"Slide {name} has {missing}. Add them with `featstore extract --add`."
-            continue
-        try:
-            found[name] = select_rows(slide, manifest.sets, searched, min_region_fraction)
-        except DamagedStoreError as error:
-            damage[name] = str(error)
-    refused = {name: why for name, why in found.items() if isinstance(why, str)}
-    wanted = {name: rows for name, rows in found.items() if not isinstance(rows, str)}
-    if refused:
-        message = refusal(refused, manifest, rule)
+    chosen = choose_rows(slides.values(), manifest, rule, min_region_fraction)
+    wanted, unusable = chosen.rows, damaged_records | _unusable(chosen)
+    if chosen.without_region:
+        message = refusal(chosen.without_region, manifest, rule)
         if not wanted:
             raise FeatstoreError(message)
         _warn(message, log)
     if not wanted:
-        incomplete = all(why_incomplete(slide, manifest.sets) for slide in slides.values())
-        raise (FeatstoreError if incomplete else DamagedStoreError)("\n".join(damage.values()))
-    for why in damage.values():
+        kind = DamagedStoreError if chosen.damaged else FeatstoreError
+        raise kind("\n".join(unusable.values()))
+    for why in unusable.values():
         _warn(why, log)
-    refused |= damage
+    refused = chosen.without_region | unusable
 
     ensemble = Ensemble(
         saved, trained.head if trained else head, trained.unsaved if trained else {}
     )
-    keys = Keys(key, [saved.location, *(store.location for store in opened)])
-    identities = identify(slides, manifest.sets, patients, origins, keys, independent=independent)
-    overlaps = find_overlap(
-        saved.roster, manifest.sets, slides, identities, absent, keys, independent=independent
+    identities, overlaps = compare_with_training(
+        saved, opened, slides, patients, origins, absent, key=key, independent=independent
     )
     rows: list[tables.Row] = []
     clock, kept = Clock(len(wanted), "slides", log), {}
@@ -308,6 +292,15 @@ def score(
         cautions,
         withheld,
     )
+
+
+def _unusable(chosen: ChosenRows) -> dict[str, str]:
+    """What to say of each slide whose features are missing or damaged, in the order of ids."""
+    incomplete = {
+        name: f"Slide {name} has {why}. Add them with `featstore extract --add`."
+        for name, why in chosen.incomplete.items()
+    }
+    return dict(sorted((incomplete | chosen.damaged).items()))
 
 
 def _target_columns(

@@ -9,23 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
-from featstore.errors import FeatstoreError
-from featstore.identity.keys import Keys
-from featstore.identity.people import identify
+from featstore.errors import DamagedStoreError, FeatstoreError
 from featstore.store import Store, StoredSlide
 from featstore.store.compatibility import require_same_features
-from featstore.store.regions import TISSUE
 from featstore.tables.csv_files import read_csv
 from featstore.text import capitalised
-from featstore_heads.data.selection import select_rows, why_incomplete
 from featstore_heads.data.sources import gather_slides
 from featstore_heads.labels.classes import class_key
 from featstore_heads.model import Model
 from featstore_heads.scoring.ensemble import Ensemble
 from featstore_heads.scoring.heatmaps import Heatmaps, heatmaps
-from featstore_heads.scoring.overlap import find_overlap
+from featstore_heads.scoring.overlap import compare_with_training
 from featstore_heads.scoring.region_rule import choose_rule, refusal
-from featstore_heads.settings import AUTO, ENSEMBLE, PathLike
+from featstore_heads.scoring.rows import choose_rows
+from featstore_heads.settings import ENSEMBLE, PathLike
 from featstore_heads.tasks.regression import Regression
 
 
@@ -90,10 +87,8 @@ class Scorer:
         `patients` may also name those of training slides that are not in the store.
         """
         absent = {slide: own for slide, own in patients.items() if slide not in self._slides}
-        keys, sets = Keys(None, [self.model.location, self._store.location]), self._manifest.sets
-        identities = identify(self._slides, sets, patients, origins, keys)
-        self._overlaps = find_overlap(
-            self.model.roster, sets, self._slides, identities, absent, keys, independent=False
+        _, self._overlaps = compare_with_training(
+            self.model, [self._store], self._slides, patients, origins, absent
         )
 
     def score(self, slide: StoredSlide, label: str | None) -> tuple[SlideScore, Heatmaps]:
@@ -102,12 +97,14 @@ class Scorer:
         known = self._slides.get(slide.id)
         if known is None or known.record.fingerprint != slide.record.fingerprint:
             raise FeatstoreError(f"Slide {slide.id} is new in the store. Start again to score it.")
-        if missing := why_incomplete(slide, manifest.sets):
-            raise FeatstoreError(f"Not scored, since it has {missing}.")
-        searched, least = TISSUE if rule == AUTO else rule, manifest.settings.min_region_fraction
-        if isinstance(rows := select_rows(slide, manifest.sets, searched, least), str):
-            raise FeatstoreError(refusal({slide.id: rows}, manifest, rule))
-        overlap = self._overlaps[slide.id]
+        chosen = choose_rows([slide], manifest, rule)
+        if chosen.incomplete:
+            raise FeatstoreError(f"Not scored, since it has {chosen.incomplete[slide.id]}.")
+        if chosen.without_region:
+            raise FeatstoreError(refusal(chosen.without_region, manifest, rule))
+        if chosen.damaged:
+            raise DamagedStoreError(chosen.damaged[slide.id])
+        rows, overlap = chosen.rows[slide.id], self._overlaps[slide.id]
         scored = self._ensemble.score(slide, rule, rows, overlap.seen, overlap.folds)
         cells = task.score_cells(scored.outcome.pooled, scored.decision)
         found, call = heatmaps(scored, task), cells.get("call") or cells.get("risk_group")

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from featstore.identity.copies import exact_marks, similar_pairs, sketch_of
 from featstore.identity.groups import connected
-from featstore.identity.keys import Keys
-from featstore.identity.people import Identity, PatientIds, patient_ids
+from featstore.identity.keys import KeyFiles, Keys
+from featstore.identity.people import Identity, PatientIds, identify, patient_ids
 from featstore.identity.roster import Member, Roster, Trace, one_way
 from featstore.patient_ids import own_id
-from featstore.store import StoredSlide
+from featstore.store import Store, StoredSlide
+from featstore_heads.model import Model
 
 _MATCHING_TOKENS = 8  # of 128. Two encodings of a slide share most, and two slides next to none
 
@@ -32,7 +33,29 @@ class Overlap:
     unchecked: str | None = None
 
 
-def find_overlap(
+def compare_with_training(
+    model: Model,
+    stores: Sequence[Store],
+    slides: Mapping[str, StoredSlide],
+    patients: Mapping[str, str],
+    origins: Mapping[str, str],
+    absent_patients: Mapping[str, str],
+    *,
+    key: KeyFiles | None = None,
+    independent: bool = False,
+) -> tuple[dict[str, Identity], dict[str, Overlap]]:
+    """Each slide's identity and overlap. `absent_patients` are what tables say of training slides.
+
+    With `independent`, only a copy or a universal id links a slide or its patient to training.
+    """
+    sets, keys = model.manifest.sets, Keys(key, [model.location, *(s.location for s in stores)])
+    identities = identify(slides, sets, patients, origins, keys, independent=independent)
+    return identities, _overlaps(
+        model.roster, sets, slides, identities, absent_patients, keys, independent=independent
+    )
+
+
+def _overlaps(
     roster: Roster,
     sets: Sequence[str],
     slides: Mapping[str, StoredSlide],
@@ -42,10 +65,6 @@ def find_overlap(
     *,
     independent: bool,
 ) -> dict[str, Overlap]:
-    """For each slide to score. `absent_patients` are what tables say of the training slides.
-
-    With `independent`, only a copy or a universal id links a slide or its patient to training.
-    """
     traces = roster.traces or [member.trace() for member in roster.slides]
     known = [_patient(m, absent_patients.get(m.id), keys) for m in roster.slides]
     known = known or [PatientIds()] * len(traces)
