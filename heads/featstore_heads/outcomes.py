@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from featstore_heads.data.selection import Selection
+from featstore_heads.data.selection import Selection, SetGroup
 from featstore_heads.settings import ENSEMBLE
 from featstore_heads.trainers.interface import Prediction, softmax
 
@@ -24,6 +24,10 @@ class Outcome:
     locations: Mapping[str, np.ndarray]
     pooled: dict[str, np.ndarray]
     attention: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def grid_mean(self, sets: SetGroup) -> np.ndarray:
+        """(N, K): the mean over the feature sets of one grid."""
+        return mean(self.locations[name] for name in sets)
 
     @staticmethod
     def of(rows: Selection, predictions: Mapping[str, Prediction]) -> "Outcome":

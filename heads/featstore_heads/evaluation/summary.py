@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from featstore.validated import Frozen
+from featstore_heads.data.patients import group_by_patient
 from featstore_heads.data.study import Subject, targets_of
 from featstore_heads.evaluation.decision import Decision
 from featstore_heads.evaluation.intervals import Bootstrap, Difference, Estimate, Statistic
@@ -72,11 +73,9 @@ def items(cases: Sequence[Case], column: str, level: str, step: int = 1) -> tupl
     slides = np.stack([case.outcome.pooled[column] for case in cases])
     if level == "slide":
         return targets, slides, np.arange(len(cases))
-    people = defaultdict(list)
-    for index, case in enumerate(cases):
-        people[case.subject.person, case.subject.label, case.subject.value].append(index)
-    owners = np.array([members[0] for members in people.values()])
-    return targets[owners], np.stack([slides[m].mean(axis=0) for m in people.values()]), owners
+    people = group_by_patient((c.subject.person, c.subject.label, c.subject.value) for c in cases)
+    owners = np.array([members[0] for members in people])
+    return targets[owners], np.stack([slides[own].mean(axis=0) for own in people]), owners
 
 
 def has_level(tested: Tested, column: str, level: str) -> bool:

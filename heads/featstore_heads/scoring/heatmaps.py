@@ -8,7 +8,6 @@ from PIL.Image import Image
 
 from featstore.store import StoredSlide
 from featstore.text import capitalised
-from featstore_heads.outcomes import mean
 from featstore_heads.scoring.ensemble import Scored
 from featstore_heads.settings import ENSEMBLE
 from featstore_heads.tasks import Task
@@ -70,13 +69,12 @@ def heatmaps(scored: Scored, task: Task) -> Heatmaps:
     for sets, rows in sorted(
         outcome.rows.grids.items(), key=lambda grid: (-len(grid[0]), -len(grid[1]))
     ):
-        values = {name: outcome.locations[name][:, shown] for name in sets}
         if len(sets) > 1:
             whole = len(outcome.rows.grids) == 1
             name = ENSEMBLE if whole else f"mean of {', '.join(sets)}"
-            layers[name] = ScoredRows(sets, rows, mean(values.values()))
-        for name, own in values.items():
-            layers[name] = ScoredRows((name,), rows, own)
+            layers[name] = ScoredRows(sets, rows, outcome.grid_mean(sets)[:, shown])
+        for name in sets:
+            layers[name] = ScoredRows((name,), rows, outcome.locations[name][:, shown])
     title, scale = capitalised(task.title(shown)), task.colour_scale(scored.decision)
     attention = {
         name: ScoredRows((name,), outcome.rows.of(name), weights * len(weights))

@@ -32,7 +32,7 @@ _PANEL_PX = 640
 def _columns(outcome: Outcome, sets: SetGroup, task: Task) -> dict[str, np.ndarray]:
     """The (N,) scores under each heading, for the sets of one grid and their mean."""
     shown = task.shown(outcome.pooled[ENSEMBLE])
-    together = mean(outcome.locations[name] for name in sets)
+    together = outcome.grid_mean(sets)
     columns = {task.column: together[:, shown]}
     columns |= {name: outcome.locations[name][:, shown] for name in sets}
     columns |= task.location_columns(together)

@@ -1,13 +1,13 @@
 """The head for survival and regression: a ridge model of each slide's mean and deviation."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from featstore.errors import SettingsError
 from featstore_heads.data.bags import Bags, summaries_of
+from featstore_heads.data.patients import for_slides, group_by_patient, patient_means
 from featstore_heads.data.summaries import DIRECTIONS
 from featstore_heads.trainers.interface import (
     Curve,
@@ -36,26 +36,6 @@ def choose_ridge(head: Any, preset: str | None, epochs: int | None, use: str) ->
     return head or "ridge"
 
 
-def by_patient(keys: Iterable[Hashable]) -> list[list[int]]:
-    """The places of each patient's slides. A key is a patient and their target."""
-    members = defaultdict(list)
-    for place, key in enumerate(keys):
-        members[key].append(place)
-    return list(members.values())
-
-
-def patient_means(values: np.ndarray, patients: Sequence[list[int]]) -> np.ndarray:
-    sizes = np.array([len(own) for own in patients])
-    sums = np.add.reduceat(values[np.concatenate(patients)], sizes.cumsum() - sizes)
-    return sums / sizes[:, None]
-
-
-def for_slides(values: np.ndarray, patients: Sequence[list[int]]) -> np.ndarray:
-    """Each patient's values, at the places of their slides."""
-    repeated = values.repeat([len(own) for own in patients], axis=0)
-    return repeated[np.argsort(np.concatenate(patients))]
-
-
 class Ridge:
     """Learns from the training and validation folds, with one mean of slides per patient.
 
@@ -70,7 +50,7 @@ class Ridge:
         bags, reader = [bag for part in parts for bag in part.bags], parts[0].reader
         width = HEADS[self.name] * dim
         summaries = np.stack([own[:width] for own in summaries_of(bags, reader)])
-        patients = by_patient((bag.patient, bag.value) for bag in bags)
+        patients = group_by_patient((bag.patient, bag.value) for bag in bags)
         features = patient_means(summaries, patients)
         loss = self._loss(np.array([bags[own[0]].value for own in patients]))
         model = rows = fit_penalised(features, loss, scaling=encoder_standardiser)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from featstore_heads.data.folds import Fold
+from featstore_heads.data.patients import for_slides, group_by_patient, patient_means
 from featstore_heads.data.study import Subject, targets_of
 from featstore_heads.evaluation.results import Clinical
 from featstore_heads.evaluation.summary import Case, Tested, bootstrap_of, estimates, fold_items
@@ -14,7 +15,6 @@ from featstore_heads.outcomes import Outcome
 from featstore_heads.tables import Row
 from featstore_heads.tasks import Task
 from featstore_heads.trainers.penalised import LinearModel, fit_penalised
-from featstore_heads.trainers.slide_ridge import by_patient, for_slides, patient_means
 from featstore_heads.training.held_out import HeldOut
 
 MODELS = ("image", "clinical", "both")
@@ -57,7 +57,7 @@ def _fit(
     task: Task, subjects: Sequence[Subject], features: np.ndarray
 ) -> tuple[LinearModel, np.ndarray]:
     """A model of the patients, and each slide's (K,) scores from an inner fit that left it out."""
-    patients = by_patient((s.person, s.label, s.value) for s in subjects)
+    patients = group_by_patient((s.person, s.label, s.value) for s in subjects)
     targets = targets_of(subjects[own[0]] for own in patients)
     model = fit_penalised(patient_means(features, patients), task.loss(targets))
     return model, for_slides(model.held_out, patients)

@@ -13,6 +13,7 @@ from featstore.storage.outputs import Batch, check_folder, table_kind, text_kind
 from featstore.text import some
 from featstore_heads.data.bags import summaries_of
 from featstore_heads.data.folds import Fold, require_ids
+from featstore_heads.data.patients import group_by_patient, patient_means
 from featstore_heads.data.rows import RowReader
 from featstore_heads.data.study import Study, Subject, refuse_relabelled_copies, targets_of
 from featstore_heads.evaluation.confounders import confounders
@@ -34,7 +35,7 @@ from featstore_heads.tables import Row, table_bytes
 from featstore_heads.tasks import Classification, Task
 from featstore_heads.trainers.losses import SquaredError
 from featstore_heads.trainers.penalised import encoder_standardiser, fit_penalised, principal_axes
-from featstore_heads.trainers.slide_ridge import HEADS, by_patient, patient_means
+from featstore_heads.trainers.slide_ridge import HEADS
 from featstore_heads.training.fold_table import plan_folds
 
 AXES = 384
@@ -210,7 +211,7 @@ def _positive(rows: LabelRows, role: str) -> list[str]:
 def _test(task: Task, subjects: Sequence[Subject], features: np.ndarray, fold: Fold) -> list[Case]:
     """Least squares on classes ranks as a linear discriminant does, and needs no iteration."""
     known = list(compress(subjects, ~fold.test))
-    patients = by_patient((s.person, s.label, s.value) for s in known)
+    patients = group_by_patient((s.person, s.label, s.value) for s in known)
     model = fit_penalised(
         patient_means(features[~fold.test], patients),
         SquaredError(task.measure.ideal_scores(targets_of(known[own[0]] for own in patients))),
