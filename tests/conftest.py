@@ -10,6 +10,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut could tell, and a store syncs some twenty times per slide.
+
+    `fstat` still refuses a closed descriptor. Commands that run as processes do sync.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
 @pytest.fixture(scope="session")
 def samples():
     """The folder of real sample data. Tests that ask for it skip when there is none."""
