@@ -31,6 +31,13 @@ def quick(slides, store, **options):
     return extract(slides, store, **{"scales": "10"} | options)
 
 
+def without_network(slides, store, **options):
+    """For tests of what a job does with slides, whatever their rows: those are mean colours."""
+    colours = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten())
+    scaling = {"input_mean": 0.5, "input_std": 0.25}
+    return quick(slides, store, encoder=colours, stain="vahadane", **scaling | options)
+
+
 def files(store):
     return {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
 
@@ -105,20 +112,20 @@ def test_a_machine_that_computes_other_pixels_is_caught_by_the_probe(slides, sto
 
 
 def test_a_replaced_file_is_not_skipped(slides, store):
-    quick(slides, store)
+    without_network(slides, store)
     before = files(store)
     shutil.copy(slides / "b.svs", slides / "a.svs")
-    summary = quick(slides, store)
+    summary = without_network(slides, store)
     assert (summary.failed, summary.skipped) == (["a"], ["b"])
     assert "different file" in summary.errors["a"]
     assert files(store) == before
 
 
 def test_a_slide_whose_record_is_lost_is_extracted_again(slides, store):
-    quick(slides, store)
+    without_network(slides, store)
     before = files(store)
     (store / "slides/a/zarr.json").unlink()
-    assert quick(slides, store).extracted == ["a"]
+    assert without_network(slides, store).extracted == ["a"]
     assert files(store).keys() == before.keys()
     assert featstore.verify(store).ok
 
@@ -127,17 +134,17 @@ def test_a_full_disk_stops_the_job_and_a_rerun_finishes_it(slides, store, monkey
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    quick(slides / "a.svs", store)
+    without_network(slides / "a.svs", store)
     with monkeypatch.context() as patch, pytest.raises(StoreError, match="No space left"):
         patch.setattr(os, "fsync", full)
-        quick(slides, store)
+        without_network(slides, store)
     assert featstore.open_store(store).slide_ids == ["a"]
-    assert quick(slides, store).extracted == ["b"]
+    assert without_network(slides, store).extracted == ["b"]
 
 
 def test_a_slide_that_another_job_gives_up_is_taken_over(slides, store):
     synthetic.write_svs(slides.parent / "c.svs", synthetic.glass(64, 64), 0.5)
-    quick(slides.parent / "c.svs", store)
+    without_network(slides.parent / "c.svs", store)
     b_is_done, order = threading.Event(), []
 
     def listen(now):
@@ -145,7 +152,9 @@ def test_a_slide_that_another_job_gives_up_is_taken_over(slides, store):
             order.append(now.finished.slide)
             b_is_done.set()
 
-    job = threading.Thread(target=quick, args=(slides, store), kwargs={"progress": listen})
+    job = threading.Thread(
+        target=without_network, args=(slides, store), kwargs={"progress": listen}
+    )
     with featstore.open_store(store).claim("a"):
         job.start()
         assert b_is_done.wait(120)
@@ -167,7 +176,7 @@ def test_a_manifest_gives_ids_scales_outlines_and_patients(slides, store):
     (slides / "list.csv").write_text(
         "path,slide_id,mpp,annotation,patient\na.svs,007,,drawn.geojson,P1\nb.svs,,1.0,,\n"
     )
-    assert quick([], store, manifest=slides / "list.csv").extracted == ["007", "b"]
+    assert without_network([], store, manifest=slides / "list.csv").extracted == ["007", "b"]
     opened = featstore.open_store(store)
     assert [o.name for o in opened["007"].outlines] == ["Tumor"]
     assert opened["007"].record.patient == "P1"
@@ -178,14 +187,14 @@ def test_outlines_are_notes_and_a_bad_file_costs_no_embeddings(slides, store, tm
     folder = outline(tmp_path / "drawn/a.geojson")
     outline(folder / "elsewhere.geojson")
     (folder / "b.geojson").write_text("{")
-    summary = quick(slides, store, annotations=folder)
+    summary = without_network(slides, store, annotations=folder)
     opened = featstore.open_store(store)
     assert summary.extracted == ["a", "b"] and not summary.ok
     assert "b.geojson" in summary.errors["b"]
     assert summary.unmatched_annotations == [str(folder / "elsewhere.geojson")]
     assert (len(opened["a"]), len(opened["a"].outlines), opened["b"].outlines) == (2, 1, [])
     outline(folder / "b.geojson")
-    assert quick(slides, store, annotations=folder).ok
+    assert without_network(slides, store, annotations=folder).ok
     assert len(opened["b"].outlines) == 1
 
 
@@ -241,7 +250,7 @@ def test_wrong_settings_are_refused_before_any_work(slides, store, options):
 
 @pytest.mark.parametrize("harm", ["delete", "flip", "flip unseen"])
 def test_a_damaged_slide_is_repaired_and_keeps_its_outlines(slides, store, tmp_path, harm):
-    quick(slides, store, annotations=outline(tmp_path / "drawn/a.geojson"))
+    without_network(slides, store, annotations=outline(tmp_path / "drawn/a.geojson"))
     chunk = store / "slides/a/10x/c/0/0"
     data, written = chunk.read_bytes(), chunk.stat().st_mtime_ns
     chunk.unlink()
@@ -249,7 +258,7 @@ def test_a_damaged_slide_is_repaired_and_keeps_its_outlines(slides, store, tmp_p
         chunk.write_bytes(bytes([data[0] ^ 1]) + data[1:])
     if harm == "flip unseen":
         os.utime(chunk, ns=(written, written))
-    summary = quick(slides, store, repair=harm == "flip unseen")
+    summary = without_network(slides, store, repair=harm == "flip unseen")
     assert (summary.extracted, summary.skipped) == (["a"], ["b"])
     assert featstore.verify(store).ok
     assert len(featstore.open_store(store)["a"].outlines) == 1

@@ -10,12 +10,12 @@ from featstore.encoders.resnet50.network import Backbone
 from featstore.errors import FeatstoreError
 from featstore.slides.discovery import SlideSource
 from tests import synthetic
-from tests.extract.test_job import outline, quick
+from tests.extract.test_job import outline, quick, without_network
 
 
 def listed(slides, store, cells):
     (slides / "list.csv").write_text(f"path,mpp,patient\na.svs,{cells}\n")
-    return quick([], store, manifest=slides / "list.csv")
+    return without_network([], store, manifest=slides / "list.csv")
 
 
 def test_a_corrected_patient_is_taken_over_and_a_dropped_override_is_refused(slides, tmp_path):
@@ -37,30 +37,33 @@ def test_a_sound_copy_replaces_a_corrupt_one_and_keeps_the_outlines(tmp_path):
     path, store = tmp_path / "a.svs", tmp_path / "s"
     sound = synthetic.write_svs(path, synthetic.tissue(448, 896), 1).read_bytes()
     synthetic.corrupt_tile(path, 0)
-    quick(path, store, annotations=outline(tmp_path / "drawn/a.geojson"))
+    without_network(path, store, annotations=outline(tmp_path / "drawn/a.geojson"))
     assert featstore.open_store(store)["a"].record.dropped == 4
     synthetic.write_svs(path, synthetic.tissue(448, 448), 1)
-    assert "different file" in quick(path, store).errors["a"]
+    assert "different file" in without_network(path, store).errors["a"]
     path.write_bytes(sound)
-    assert quick(path, store).extracted == ["a"]
+    assert without_network(path, store).extracted == ["a"]
     slide = featstore.open_store(store)["a"]
     assert (len(slide), slide.record.dropped, len(slide.outlines)) == (8, 0, 1)
 
 
 def test_a_file_without_areas_erases_no_outlines(slides, tmp_path):
     folder = outline(tmp_path / "drawn/a.geojson")
-    quick(slides, tmp_path / "s", annotations=folder)
+    without_network(slides, tmp_path / "s", annotations=folder)
     (folder / "a.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": []}))
-    assert "keeps the outlines" in quick(slides, tmp_path / "s", annotations=folder).errors["a"]
+    assert (
+        "keeps the outlines"
+        in without_network(slides, tmp_path / "s", annotations=folder).errors["a"]
+    )
     assert len(featstore.open_store(tmp_path / "s")["a"].outlines) == 1
 
 
 def test_a_moved_archive_is_skipped_and_read_only_once_more(slides, tmp_path, monkeypatch):
-    quick(slides, tmp_path / "s")
+    without_network(slides, tmp_path / "s")
     moved = shutil.copytree(slides, tmp_path / "moved")
-    assert quick(moved, tmp_path / "s").skipped == ["a", "b"]
+    assert without_network(moved, tmp_path / "s").skipped == ["a", "b"]
     monkeypatch.delattr(SlideSource, "fingerprint")
-    assert quick(moved, tmp_path / "s").skipped == ["a", "b"]
+    assert without_network(moved, tmp_path / "s").skipped == ["a", "b"]
 
 
 def test_a_failing_device_and_a_mistyped_folder_are_no_slides_fault(slides, tmp_path, monkeypatch):
