@@ -87,6 +87,12 @@ def test_vectors_and_pixels_agree_with_staintools(samples, name, monkeypatch):
     ours = fit_target(samples / "stain" / name, with_glass=True)
     theirs = staintools.VahadaneStainExtractor.get_stain_matrix(rgb.copy())
     assert degrees(stain_vectors(ours), theirs).max() < 1.5
+
+    def fitted_already(image):  # the normaliser would spend as long on the same fit
+        np.testing.assert_array_equal(image, rgb)
+        return theirs
+
+    monkeypatch.setattr(staintools.VahadaneStainExtractor, "get_stain_matrix", fitted_already)
     gain = np.divide(DEFAULT_TARGET.strength, ours.strength)
     got = repaint(rgb, StainFit(stains=ours, gain=gain.tolist()))
     expected = StainToolsNormaliser(DEFAULT_TARGET)(
