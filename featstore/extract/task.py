@@ -226,6 +226,9 @@ class SlideTask:
         rule = previous.tissue_rule(self._sampling)
         look = partial(survey, slide, stride, stain, self._clock, tissue_rule=rule)
         if old and grid:
+            if not previous.redo:  # a repair writes the mask and the quality anew
+                with suppress(DamagedStoreError):
+                    look = partial(look, mask=self._store[old.id].mask)
             with suppress(DamagedStoreError):  # then the same survey gives them again
                 stored = self._store[old.id].array(grid[0])
                 centers = np.rint(stored * old.level0.mpp).astype(np.int64)

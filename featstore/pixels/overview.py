@@ -31,7 +31,10 @@ class Overview:
     damage: list[Box]
 
 
-def overview(slide: Slide, tissue_rule: int = TISSUE_RULE) -> Overview:
+def overview(
+    slide: Slide, tissue_rule: int = TISSUE_RULE, mask: np.ndarray | None = None
+) -> Overview:
+    """With the `mask` that was stored for the slide, no tissue or ink is looked for."""
     # A small slide is read more finely than its mask needs, for the thumbnail's sake.
     longest = max(slide.size_um)
     mpp = next((m for m in (2, 4, 8) if longest / m <= THUMBNAIL_SIDE), MASK_MPP)
@@ -42,11 +45,12 @@ def overview(slide: Slide, tissue_rule: int = TISSUE_RULE) -> Overview:
     refuse_dark_field(coarse)
     glass = glass_colour(coarse)
     by_colour = colour_mask(coarse, glass)
-    tissue, ink = (
-        (by_colour, np.zeros_like(by_colour))
-        if tissue_rule == 1
-        else find_tissue(coarse, glass, by_colour)
-    )
+    if tissue_rule == 1:
+        tissue, ink = by_colour, np.zeros_like(by_colour)
+    elif mask is not None and mask.shape == by_colour.shape:
+        tissue, ink = mask, np.zeros_like(mask)
+    else:
+        tissue, ink = find_tissue(coarse, glass, by_colour)
     return Overview(
         mask=tissue,
         ink=ink,

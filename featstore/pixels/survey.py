@@ -63,12 +63,16 @@ def survey(
     clock: Stopwatch | None = None,
     *,
     centers: np.ndarray | None = None,
+    mask: np.ndarray | None = None,
     tissue_rule: int = TISSUE_RULE,
 ) -> Survey:
-    """With `centers`, those are the locations, wherever the mask finds tissue."""
+    """With `centers`, those are the locations, wherever the mask finds tissue.
+
+    The slide's stored `mask` saves finding it again, but `quality` then knows of no ink.
+    """
     clock, canvas = clock or Stopwatch(), Canvas(slide)
     with clock("reading"):
-        seen = overview(slide, tissue_rule)
+        seen = overview(slide, tissue_rule, mask)
         if centers is None:
             centers = grid.locations(seen.mask, slide.size_um, stride_um, seen.ink)
     if seen.damage and not len(centers):

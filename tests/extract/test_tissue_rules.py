@@ -98,6 +98,19 @@ def test_added_sets_keep_the_old_locations_and_a_redo_loses_no_set(old):
     assert len(slide.quality["ink"]) == 3
 
 
+def test_adding_a_set_uses_the_stored_mask_and_still_refuses_another_stain(tmp_path, monkeypatch):
+    slides, store = tmp_path / "slides", tmp_path / "s"
+    synthetic.write_svs(slides / "he.svs", synthetic.tissue(224, 224), 1)
+    synthetic.write_svs(
+        slides / "ihc.svs", restained((0.65, 0.7, 0.29), (0.27, 0.57, 0.78), 224), 1
+    )
+    assert quick(slides, store, stain="none").ok
+    monkeypatch.delattr("featstore.pixels.overview.find_tissue")
+    done = quick(slides, store, add=True, name="normalised")
+    assert done.extracted == ["he"]
+    assert "--assume-he" in done.errors["ihc"]
+
+
 def test_a_repair_keeps_the_old_rule(old):
     slides, store = old
     shutil.rmtree(store / "slides/a/centers")
