@@ -1,11 +1,12 @@
-"""How far `--precision mixed` strays from float32, on real tissue that calibration never saw.
+"""How far the 8-bit convolutions stray from float32, on real tissue that calibration never saw.
 
 python -m benchmarks.int8_accuracy WORK_DIR keeps its stores there, and uses them again.
 """
 
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from featstore.stain.apply import Repainter
 from featstore.stain.fit import DEFAULT_TARGET, fit_slide
 
 _CPU = torch.device("cpu")
+_JOINED = 9  # images of the cohort, which then have about the 100 locations that `auto` asks for
 _PICTURES = {  # each with the factors by which it is reduced
     "Other scans": {
         "slides/OS-1-detail.ome.tif": (1, 2, 4),
@@ -99,20 +101,48 @@ def cohort(work: Path) -> None:
         exact, fast = (np.concatenate([s[i].features(name) for i in s.slide_ids]) for s in stores)
         found = cosines(exact, fast)
         show(f"The cohort at {name}", found, f"{(found > 0.999999).sum()} in float32")
-    for head in ("blend", "linear", "mlp"):
-        model = work / head
-        if not model.exists():
-            train(paths[0], model, head=head)
-        before, after = (
-            featstore_heads.score(model, p, out=work / "scores.csv").rows for p in paths
-        )
-        moved = {
-            column: round(
-                max(abs(a[column] - b[column]) for a, b in zip(before, after, strict=True)), 4
-            )
-            for column in ("probability", *stores[0].feature_sets)
+    names, images = stores[0].feature_sets, np.array(stores[0].slide_ids)
+    moves = defaultdict(list)
+    for third in range(3):
+        unseen, rng = images[third::3], np.random.default_rng(third)
+        groups = {
+            1: unseen[:, None],
+            _JOINED: [rng.permutation(unseen)[:_JOINED] for _ in range(50)],
         }
-        print(f"Largest change of a slide's probability, {head} head: {moved}")
+        with tempfile.TemporaryDirectory() as folder:
+            seen = joined(stores[0], np.setdiff1d(images, unseen)[:, None], Path(folder, "seen"))
+            pairs = {
+                size: [joined(s, own, Path(folder, f"{size}-{k}")) for k, s in enumerate(stores)]
+                for size, own in groups.items()
+            }
+            for head in ("blend", "linear", "mlp"):
+                model = train(seen, Path(folder, head), head=head).model
+                for size, pair in pairs.items():
+                    scored = [
+                        featstore_heads.score(model, p, out=work / "scores.csv") for p in pair
+                    ]
+                    moves[size, head] += [
+                        [(a[column], b[column]) for column in ("probability", *names)]
+                        for a, b in zip(*(own.rows for own in scored), strict=True)
+                    ]
+    print(f"\n| Images a slide | Head | Between 0.2 and 0.8 | Ensemble | {' | '.join(names)} |")
+    for (size, head), found in sorted(moves.items()):
+        before, after = np.moveaxis(found, -1, 0)
+        unsure = f"{np.sum(np.abs(before[:, 0] - 0.5) < 0.3)} of {len(before)}"
+        largest = " | ".join(f"{move:.3f}" for move in np.abs(after - before).max(0))
+        print(f"| {size} | {head} | {unsure} | {largest} |", flush=True)
+
+
+def joined(store: featstore.Store, groups: Iterable[np.ndarray], path: Path) -> Path:
+    """A store with one slide for each group of images. A single image keeps its name."""
+    names = store.feature_sets
+    made = featstore.create_store(path, encoder="resnet50", dims=dict.fromkeys(names, 2048))
+    for number, group in enumerate(groups):
+        rows = {name: np.concatenate([store[i].features(name) for i in group]) for name in names}
+        centers = 112 + 224 * np.indices((len(rows[names[0]]), 1)).reshape(2, -1).T
+        slide = str(group[0]) if len(group) == 1 else f"joined-{number}"
+        made.add_slide(slide, centers=centers, mpp=1, features=rows)
+    return path
 
 
 def dense_auc(work: Path) -> None:

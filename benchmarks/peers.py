@@ -87,11 +87,10 @@ def our_row(work: Path, slide: Path, scales: str, options: str) -> Row:
 
 
 def our_jobs(name: str, also: list[str]) -> Iterator[tuple[str, str]]:
-    fastest = "--dense --precision mixed"
-    for options in ("", *(f"--precision {precision}" for precision in ("mixed", *also)), fastest):
+    for options in ("", *(f"--precision {precision}" for precision in also), "--dense"):
         yield from ((ONE, options), (THREE, options))
     if name != "biopsy":
-        yield THREE, f"{fastest} --overlap 0.5"
+        yield THREE, "--dense --overlap 0.5"
 
 
 def main() -> None:

@@ -22,6 +22,11 @@ def has_bfloat16() -> bool:
     return _uses_avx512() and torch.cpu._is_avx512_bf16_supported()
 
 
+def has_amx() -> bool:
+    """Whether it has matrix units for bfloat16, beside which any layer in float32 is slow."""
+    return has_bfloat16() and torch.cpu._is_amx_tile_supported()
+
+
 def has_onednn() -> bool:
     """Whether oneDNN's x86 kernels are in use. This follows ATEN_CPU_CAPABILITY."""
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

@@ -1,11 +1,12 @@
 """Runs each set's encoder in the fastest arithmetic that real patches have shown to be safe."""
 
+import copy
 import timeit
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Self
+from functools import cached_property, partial
+from typing import Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +16,7 @@ from featstore.encoders.device import Device, is_out_of_memory
 from featstore.encoders.encoder import FLOAT32, INT8, MIXED, Arithmetic, Encoder, Network, Stage
 from featstore.encoders.threads import thread_pool
 from featstore.errors import FeatureSpaceError
+from featstore.runtime import has_amx
 from featstore.store.set_names import scale_of
 from featstore.store.space import lowest_cosine
 from featstore.units import scale_mpp, split_at
@@ -24,6 +26,14 @@ MIN_COSINE = 0.999
 
 CHECKED_PATCHES = 8
 """Per feature set and job."""
+
+MIXED_AREA_UM2 = 5e6
+"""The least tissue for which `auto` takes 8 bits: 100 locations.
+
+Their rounding errors average out over a slide. In a smaller one they can move its probability.
+"""
+
+Result = TypeVar("Result")
 
 _MIXED_PATCHES = 2  # it watches every patch itself, so this checks only the machine
 
@@ -47,6 +57,7 @@ class Embedder:
         self.device = device
         self.batch = device.batch
         self._timed = timed
+        self._precision = precision
         self._encoders = encoders
         kinds = [encoder.network_key() for encoder in encoders.values()]
         self._kinds = dict(zip(encoders, map(kinds.index, kinds), strict=True))
@@ -66,6 +77,16 @@ class Embedder:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
+    @cached_property
+    def for_small_slides(self) -> Self:
+        """For less tissue than `MIXED_AREA_UM2`. It shares this one's threads."""
+        if self._precision != "auto" or not any(MIXED in t for t in self._types.values()):
+            return self
+        other = copy.copy(self)
+        other._types = {name: [how for how in t if how != MIXED] for name, t in self._types.items()}
+        other._checked = 0
+        return other
+
     def shrink(self, too_many: int) -> bool:
         """Halve the batch after the device ran out of memory; false if that cannot be done."""
         self.batch = max(1, min(self.batch, too_many // 2))
@@ -81,14 +102,14 @@ class Embedder:
         network = self._network(name, self._types[name][0])
         return self._pool.submit(lambda: keep(self._run(network, patches)))
 
-    def stages(self, name: str) -> list[Stage]:
-        """A dense set's network, in its present arithmetic."""
-        if (key := self._key(name, self._types[name][0])) not in self._stages:
+    def stages(self, name: str, *, exact: bool = False) -> list[Stage]:
+        """A dense set's network, in its present arithmetic or in float32."""
+        if (key := self._key(name, FLOAT32 if exact else self._types[name][0])) not in self._stages:
             self._stages[key] = self._encoders[name].stages(self.device.torch, key[1])
         return self._stages[key]
 
     def submit_tile(
-        self, run: Callable[[], np.ndarray], keep: Callable[[np.ndarray], None]
+        self, run: Callable[[], Result], keep: Callable[[Result], None]
     ) -> Future[None]:
         """Like `submit`. Tiles start in turn, and on a GPU share the default stream."""
 
@@ -191,8 +212,9 @@ def _candidates(name: str, encoder: Encoder, device: Device, precision: str) -> 
     if encoder.int8_ranges:
         return [INT8, FLOAT32]
     faster = [] if precision == "float32" else encoder.faster(device)
-    # Finer grids hold rows that are mostly glass. 8 bits spoil those, and a sweep redoes none.
-    if precision != "mixed" or (encoder.dense and split_at(scale_mpp(scale_of(name))) > 1):
+    # Finer grids hold flat rows of bare glass, which only the patchwise network finds and redoes.
+    flat_rows = encoder.dense and split_at(scale_mpp(scale_of(name))) > 1
+    if flat_rows or (precision == "auto" and has_amx()):
         faster = [how for how in faster if how != MIXED]
     return [*faster, FLOAT32]
 

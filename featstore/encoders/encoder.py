@@ -1,7 +1,7 @@
 """What extraction needs of an encoder: its part of the recipe, and a network for a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -35,15 +35,19 @@ MIXED = Arithmetic(torch.uint8)
 
 
 class Stage(NamedTuple):
-    """Layers without padding, from (1, C, H, W) to the same. The first takes pixels of 0 to 255.
+    """Layers without padding, from some (1, C, H, W) maps of one area to others.
 
-    Output cell i reads the input from `stride * i + start` up to `stride * i + stop`.
+    Output cell i reads the input from `stride * i + start` up to `stride * i + stop`. The first
+    stage takes pixels of 0 to 255. The last gives the features, and in 8 bits also a map whose mean
+    is above 1 over a window that has to be redone in float32.
     """
 
-    run: Callable[[Tensor], Tensor]
+    run: Callable[..., Sequence[Tensor]]
     stride: int
     start: int
     stop: int
+    insets: tuple[int, ...] = (0,)
+    """For each input map, the cells at every edge that it goes without."""
 
 
 @dataclass(frozen=True, kw_only=True)

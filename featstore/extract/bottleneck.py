@@ -29,5 +29,5 @@ def advice(stages: Mapping[str, float], seconds: float, streams: int, gpu: bool)
 def with_dense(given: str | None) -> str | None:
     """The advice for a job whose patches overlap, and that could be dense."""
     if given and given.startswith(_ENCODING):
-        return f"{given} So would --precision mixed on a CPU, and --dense in a new store."
+        return f"{given} So would --dense, in a new store."
     return given

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing
 from functools import partial
 
@@ -12,6 +12,7 @@ import torch
 
 from featstore.encoders.device import is_out_of_memory
 from featstore.encoders.embedder import Embedder
+from featstore.encoders.encoder import MIXED, Stage
 from featstore.errors import FeatstoreError, SlideError
 from featstore.extract.dense import CPU_TILE, GPU_TILE, sweep
 from featstore.pixels.grid import spread_order
@@ -49,6 +50,17 @@ class Rows:
             name: np.zeros((locations, dim), np.float16) for name, dim in widths.items()
         }
         self.batches: deque[Future[None]] = deque()
+
+    def keep(
+        self, name: str, rows: np.ndarray, advance: Callable[[int], None], values: np.ndarray
+    ) -> None:
+        if not np.abs(values).max(initial=0) <= np.finfo(np.float16).max:  # true for NaN too
+            raise SlideError(
+                f"The encoder's output at {name} is not finite, or too large for float16. "
+                "Check the weights, or try --precision float32."
+            )
+        self.features[name][rows] = values
+        advance(len(rows))
 
     def result(self) -> dict[str, np.ndarray]:
         """Waits for the last batch. The rows are those of `kept`."""
@@ -125,15 +137,31 @@ class Feeder:
     def _fill_tiles(
         self, result: Rows, sets: list[str], survey: Survey, advance: Callable[[int], None]
     ) -> None:
-        stages = {name: self._embedder.stages(name) for name in sets}
-        side = GPU_TILE if self._embedder.device.is_gpu else CPU_TILE
-        tiles = sweep(
-            stages, self._cutters[result.split], survey, result.centers, side, result.kept
-        )
-        with closing(tiles):
-            for (name, rows, tile), pixels in tiles:
-                submit = partial(self._embedder.submit_tile, partial(tile.run, pixels))
-                self._queue(result, name, rows, submit, advance)
+        cutter, embedder = self._cutters[result.split], self._embedder
+        side = GPU_TILE if embedder.device.is_gpu else CPU_TILE
+        clipped = {name: np.zeros(len(result.centers), bool) for name in sets}
+
+        def keep(name: str, rows: np.ndarray, means: list[np.ndarray]) -> None:
+            if len(rows):  # in some tiles no window ends
+                clipped[name][rows] = means[1][:, 0] > 1 if means[1:] else False
+                sound = ~clipped[name][rows]
+                result.keep(name, rows[sound], advance, means[0][sound])
+
+        def queue(stages: dict[str, list[Stage]], chosen: np.ndarray, kept: np.ndarray) -> None:
+            with closing(
+                sweep(stages, cutter, survey, result.centers[chosen], side, kept)
+            ) as tiles:
+                for (name, rows, tile), pixels in tiles:
+                    work = partial(tile.run, pixels), partial(keep, name, chosen[rows])
+                    self._queue(result, partial(embedder.submit_tile, *work))
+
+        everywhere = np.arange(len(result.centers))
+        queue({name: embedder.stages(name) for name in sets}, everywhere, result.kept)
+        if any(result.arithmetic[name] == MIXED.name for name in sets):
+            wait(result.batches)
+            for name in sets:
+                if len(again := everywhere[clipped[name] & result.kept]):
+                    queue({name: embedder.stages(name, exact=True)}, again, result.kept[again])
 
     def _fill_patches(
         self, result: Rows, sets: list[str], survey: Survey, advance: Callable[[int], None]
@@ -151,8 +179,10 @@ class Feeder:
                 for start in range(0, count, size):
                     batch = slice(start, min(start + size, count))
                     for name in sharing[view]:
-                        submit = partial(self._embedder.submit, name, pixels[batch])
-                        self._queue(result, name, rows[batch], submit, advance)
+                        keep = partial(result.keep, name, rows[batch], advance)
+                        self._queue(
+                            result, partial(self._embedder.submit, name, pixels[batch], keep)
+                        )
             return rows[count:]
 
         with closing(cutter.cut(survey, result.centers)) as steps:
@@ -175,30 +205,12 @@ class Feeder:
             if patches:
                 self._embedder.check(patches)
 
-    def _queue(
-        self,
-        result: Rows,
-        name: str,
-        rows: np.ndarray,
-        submit: Callable[[Callable[[np.ndarray], None]], Future[None]],
-        advance: Callable[[int], None],
-    ) -> None:
-        def keep(values: np.ndarray) -> None:
-            if not len(rows):  # a tile in which no window ends
-                return
-            if not np.abs(values).max() <= np.finfo(np.float16).max:  # true for NaN too
-                raise SlideError(
-                    f"The encoder's output at {name} is not finite, or too large for float16. "
-                    "Check the weights, or try --precision float32."
-                )
-            result.features[name][rows] = values
-            advance(len(rows))
-
+    def _queue(self, result: Rows, submit: Callable[[], Future[None]]) -> None:
         if self._stop.is_set():
             raise Stopped
         self._room.acquire()
         try:
-            batch = submit(keep)
+            batch = submit()
         except BaseException:
             self._room.release()
             raise

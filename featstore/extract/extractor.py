@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Self
 
 import numpy as np
 
 from featstore.encoders.device import Device
-from featstore.encoders.embedder import Embedder
+from featstore.encoders.embedder import MIXED_AREA_UM2, Embedder
 from featstore.encoders.threads import thread_pool, tuned_process
 from featstore.extract.encoding import Feeder, Rows, Stopped
 from featstore.extract.pipeline import Pipeline
@@ -48,7 +48,10 @@ class Extractor:
         self._readers = thread_pool(device.readers, "read")
         self._ahead = max(1, device.readers // 4)
         cutters = cutters_for(pipeline.views, device, self._readers, self.clock)
-        self._feeder = Feeder(pipeline.space, cutters, self.embedder, self._stop)
+        feeder = cache(lambda embedder: Feeder(pipeline.space, cutters, embedder, self._stop))
+        self._feeder, self._small_feeder = map(
+            feeder, (self.embedder, self.embedder.for_small_slides)
+        )
         self._held = ExitStack()
 
     def __enter__(self) -> Self:
@@ -118,11 +121,11 @@ class Extractor:
                 if not isinstance(found, Survey):
                     end(task, found)
                     continue
-                tally.expect(task.source.id, self._feeder.embeddings(found, task.sets))
+                is_small = found.tissue_um2 < MIXED_AREA_UM2
+                feeder = self._small_feeder if is_small else self._feeder
+                tally.expect(task.source.id, feeder.embeddings(found, task.sets))
                 try:
-                    rows = self._feeder.encode(
-                        found, task.sets, partial(tally.advance, task.source.id)
-                    )
+                    rows = feeder.encode(found, task.sets, partial(tally.advance, task.source.id))
                 except Stopped:
                     break
                 except Exception as error:

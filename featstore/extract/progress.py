@@ -70,6 +70,7 @@ class Summary:
     seconds: float = 0.0
     devices: list[str] = field(default_factory=list)
     arithmetic: dict[str, str] = field(default_factory=dict)
+    """By feature set. Where slides differ in it, each kind is listed."""
     stages: dict[str, float] = field(default_factory=dict)
     advice: str | None = None
 
@@ -165,9 +166,11 @@ class Tally:
 
     def summary(self) -> Summary:
         result = Summary(unfinished=sorted({*self._open, *self._queued}))
+        used = {pair for outcome in self.outcomes.values() for pair in outcome.arithmetic.items()}
+        for name, _ in sorted(used):
+            result.arithmetic[name] = ", ".join(sorted(how for own, how in used if own == name))
         for slide, outcome in sorted(self.outcomes.items()):
             getattr(result, outcome.status).append(slide)
-            result.arithmetic.update(outcome.arithmetic)
             if outcome.status == "extracted":
                 result.embeddings += outcome.embeddings
             if outcome.error:

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import repeat
 from operator import or_
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -24,14 +25,16 @@ _EARLIER = ((0, 1), (1, 0), (1, 1))  # tiles up, and tiles to the left
 
 
 class _Piece(NamedTuple):
-    """(1, C, H, W) of a stage's output."""
+    """Part of a stage's output: (1, C, H, W) of each map."""
 
     box: Box
-    values: Tensor
+    maps: Sequence[Tensor]
 
-    def part(self, box: Box) -> "_Piece | None":
+    def copy_of(self, box: Box) -> "_Piece | None":
         shared = self.box & box
-        return shared and _Piece(shared, self.values[:, :, *shared.within(self.box)])
+        return shared and _Piece(
+            shared, [x[:, :, *shared.within(self.box)].clone() for x in self.maps]
+        )
 
 
 _Line = SimpleQueue[_Piece | BaseException | None]
@@ -67,27 +70,26 @@ class Tile:
         earlier._outgoing.append((self._wanted, self._incoming[-1]))
 
     @torch.no_grad()
-    def run(self, pixels: Tensor) -> np.ndarray:
-        """(3, H, W) float32 from 0 to 255, to the float32 mean of each window."""
-        x = pixels[None]
+    def run(self, pixels: Tensor) -> list[np.ndarray]:
+        """(3, H, W) float32 from 0 to 255, to each window's float32 means of each last map."""
+        maps = [pixels[None]]
         try:
             for at, (stage, box) in enumerate(zip(self._stages, self._boxes, strict=True)):
-                pieces = self._exchange(at, box and _Piece(box, stage.run(x)))
+                pieces = self._exchange(at, box and _Piece(box, stage.run(*maps)))
                 if wanted := self._wanted[at]:
-                    x = _assembled(pieces, wanted)
+                    insets = self._stages[at + 1].insets if self._stages[at + 1 :] else repeat(0)
+                    numbered = zip(range(len(pieces[0].maps)), insets, strict=False)
+                    maps = [_assembled(pieces, k, wanted.inset(by)) for k, by in numbered]
         except BaseException as error:
             for _, line in self._outgoing:
                 line.put(error)
             raise
-        if not wanted:
-            return np.empty((0, 0), np.float32)
-        return _pooled(x[0], self._windows - 2 * wanted[:2])
+        return [_pooled(x[0], self._windows - 2 * wanted[:2]) for x in maps] if wanted else []
 
     def _exchange(self, at: int, own: _Piece | None) -> list[_Piece]:
         """Hands on the edges of a stage's output, and returns it with those of earlier tiles."""
         for wanted, line in self._outgoing:
-            edge = own and (box := wanted[at]) and own.part(box)
-            line.put(edge and _Piece(edge.box, edge.values.clone()))
+            line.put(own and (box := wanted[at]) and own.copy_of(box))
         pieces = [own] if own else []
         for line in self._incoming:
             if isinstance(piece := line.get(), BaseException):
@@ -152,15 +154,15 @@ def _bounds(boxes: Iterable[Box | None]) -> Box | None:
     return reduce(or_, present) if present else None
 
 
-def _assembled(pieces: list[_Piece], box: Box) -> Tensor:
-    """What no piece covers is zero, and reaches no window."""
-    parts = [part for piece in pieces if (part := piece.part(box))]
-    like = parts[0].values
+def _assembled(pieces: list[_Piece], number: int, box: Box) -> Tensor:
+    """One of the maps. What no piece covers is zero, and reaches no window."""
+    parts = [(piece, shared) for piece in pieces if (shared := piece.box & box)]
+    like = pieces[0].maps[number]
     whole = like.new_empty(1, *box.shape, like.shape[1]).permute(0, 3, 1, 2)
-    if sum(part.values.numel() for part in parts) < whole.numel():
+    if sum(math.prod(shared.shape) for _, shared in parts) < math.prod(box.shape):
         whole.zero_()
-    for part in parts:
-        whole[:, :, *part.box.within(box)] = part.values
+    for piece, shared in parts:
+        whole[:, :, *shared.within(box)] = piece.maps[number][:, :, *shared.within(piece.box)]
     return whole
 
 

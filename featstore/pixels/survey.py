@@ -38,6 +38,11 @@ class Survey:
     def level0_centers(self) -> np.ndarray:
         return self.centers / self.canvas.slide.geometry.mpp
 
+    @property
+    def tissue_um2(self) -> int:
+        """Of the whole slide, whichever locations are kept."""
+        return int(np.count_nonzero(self.overview.mask)) * MASK_MPP**2
+
     def quality(self, centers: np.ndarray) -> np.ndarray:
         """(N, 3) float32: the tissue share, ink share and sharpness around each centre.
 

@@ -32,6 +32,9 @@ class Box(NamedTuple):
         left, top = min(self.left, other.left), min(self.top, other.top)
         return Box(left, top, max(self.right, other.right), max(self.bottom, other.bottom))
 
+    def inset(self, margin: int) -> "Box":
+        return Box(self.left + margin, self.top + margin, self.right - margin, self.bottom - margin)
+
     def within(self, outer: "Box") -> tuple[slice, slice]:
         """This box's rows and columns in an array that covers `outer`."""
         return (

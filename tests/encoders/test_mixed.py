@@ -1,15 +1,21 @@
 """The default encoder's 8-bit convolutions against float32 torchvision."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+import featstore
+from benchmarks.calibration import round_up
 from featstore.encoders.device import pick_device
 from featstore.encoders.embedder import Embedder
 from featstore.encoders.encoder import MIXED
 from featstore.encoders.resnet50 import mixed
+from featstore.encoders.resnet50.network import folded
 from featstore.encoders.resnet50.weights import load_resnets
+from featstore.extract import extract
 from featstore.runtime import has_onednn
 from tests import oracles, synthetic
 
@@ -30,13 +36,25 @@ def batch(*patches):
     return torch.tensor(np.stack(patches)).permute(0, 3, 1, 2).float()
 
 
-def test_no_two_neighbouring_weights_can_saturate_16_bits():
-    weight = torch.randn(50, 64, 3, 3, generator=torch.Generator().manual_seed(0)).clamp(-1, 1)
-    whole, steps = mixed.quantise_weight(weight * torch.rand(50, 1, 1, 1))
-    pairs = whole.unflatten(1, (-1, 2))
-    assert 255 * pairs.clamp(min=0).sum(2).max() < 2**15
-    assert 255 * pairs.clamp(max=0).sum(2).min() >= -(2**15)
-    assert whole.abs().amax((1, 2, 3)).min() >= 63 and steps.shape == (50,)
+def test_no_two_neighbouring_weights_can_saturate_16_bits(encoder):
+    calibration = mixed.calibration_of(encoder.digest)
+    for layer, source, _ in itertools.chain(*mixed.wiring()):
+        if layer.conv not in mixed.FLOAT_LAYERS:
+            weight, _ = folded(encoder.tensors, layer)
+            whole = mixed.whole_weights(weight, calibration, layer, source).short()
+            assert (whole[:, ::2] + whole[:, 1::2]).abs().max() <= 128
+            meant = weight * calibration[f"{source.conv}.steps"][:, None, None]
+            meant /= calibration[f"{layer.conv}.weight_steps"][:, None, None, None]
+            assert (whole - meant).abs().max() < 1.001
+
+
+def test_rounding_errors_that_cancel_beat_the_nearest_weights():
+    seeded = torch.Generator().manual_seed(0)
+    mixing, weight = torch.randn(20, 200, generator=seeded), torch.randn(30, 200, generator=seeded)
+    seen, unseen = torch.randn(2, 500, 20, generator=seeded) @ mixing
+    chosen = weight.floor() + round_up(weight, seen.T @ seen)
+    errors = [(unseen @ (whole - weight).T).square().mean() for whole in (chosen, weight.round())]
+    assert errors[0] < errors[1] / 2
 
 
 def test_real_tissue_that_calibration_never_saw_keeps_the_cosine_in_8_bits(samples, network):
@@ -68,9 +86,20 @@ def test_a_machine_that_computes_it_wrongly_falls_back(encoder, monkeypatch, sou
     assert (embedder.arithmetic("10x") == "int8+float32") == sound
 
 
-def test_8_bits_are_used_only_when_asked_for(encoder):
-    with Embedder({"10x": encoder}, pick_device("cpu")) as embedder:
-        assert embedder.arithmetic("10x") in ("float32", "bfloat16")
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_by_default_only_slides_with_enough_tissue_get_8_bits(tmp_path, monkeypatch, has_amx):
+    monkeypatch.setattr("featstore.extract.extractor.MIXED_AREA_UM2", 1.5 * 224**2)
+    monkeypatch.setattr("featstore.encoders.embedder.has_amx", lambda: has_amx)
+    monkeypatch.setattr("featstore.encoders.device.has_bfloat16", lambda: False)
+    slides = [
+        synthetic.write_svs(tmp_path / f"{name}.svs", synthetic.tissue(224, width), 1)
+        for name, width in (("small", 224), ("large", 448))
+    ]
+    summary = extract(slides, tmp_path / "s", scales=10, stain="none", device="cpu")
+    store = featstore.open_store(tmp_path / "s")
+    used = [store[name].record.arithmetic["10x"] for name in ("small", "large")]
+    assert used == ["float32", "float32" if has_amx else "int8+float32"]
+    assert summary.arithmetic == {"10x": "float32" if has_amx else "float32, int8+float32"}
 
 
 def test_weights_without_a_calibration_stay_in_floats():

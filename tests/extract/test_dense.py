@@ -23,7 +23,7 @@ from tests import oracles, synthetic
 SEEDED = torch.Generator().manual_seed(0)
 PICTURE = torch.rand(2, 200, 200, generator=SEEDED)
 KERNEL = torch.rand(2, 2, 3, 3, generator=SEEDED) / 9
-TOY = [Stage(lambda x, s=s: torch.conv2d(x, KERNEL, stride=s), s, -1, 2) for s in (2, 1, 2, 1, 1)]
+TOY = [Stage(lambda x, s=s: [torch.conv2d(x, KERNEL, stride=s)], s, -1, 2) for s in (2, 1, 2, 1, 1)]
 
 
 def pixels_of(tile):
@@ -43,7 +43,7 @@ def test_tiles_give_the_rows_of_one_pass_whatever_their_size_and_the_other_windo
     rows = np.zeros((len(corners), 2))
     with ThreadPoolExecutor(3) as pool:
         for tile, found in zip(tiles, pool.map(lambda t: t.run(pixels_of(t)), tiles), strict=True):
-            rows[tile.rows] = found.reshape(-1, 2)
+            rows[tile.rows] = np.reshape(found, (-1, 2))
     np.testing.assert_allclose(rows, expected, rtol=1e-5)
 
 
@@ -112,6 +112,23 @@ def test_a_row_depends_on_neither_threads_tiles_bands_nor_overlap(made, tmp_path
     few, many = (featstore.open_store(path)["a"] for path in (store, tmp_path / "s"))
     shared = [many.centers.tolist().index(center) for center in few.centers.tolist()]
     assert oracles.cosines(many.features(10)[shared], few.features(10)).min() > 0.99999
+
+
+@pytest.mark.skipif(not has_onednn(), reason="8 bits need an x86 CPU with AVX2")
+def test_a_row_beyond_the_calibrated_range_is_redone_in_float32(tmp_path, monkeypatch):
+    rgb = synthetic.tissue(224, 672)
+    noise = np.random.default_rng(0).integers(2, size=(96, 96, 3), dtype=np.uint8)
+    rgb[64:160, 512:608] = 255 * noise
+    slide = synthetic.write_svs(tmp_path / "a.svs", rgb, 1, compression="zlib")
+    monkeypatch.setattr("featstore.pixels.grid.MAX_INK", 1)
+    done = []
+    options = {"dense": True, "precision": "mixed", "scales": 10, "stain": "none"}
+    extract(slide, tmp_path / "s", progress=lambda now: done.append(now.embeddings), **options)
+    stored = featstore.open_store(tmp_path / "s")["a"]
+    expected = one_pass(rgb, stored.centers, 1)
+    is_exact = np.isclose(stored.features(10), expected, rtol=2e-3, atol=1e-3).all(axis=1)
+    assert is_exact.tolist() == [False, False, True] and max(done) == 3
+    assert oracles.cosines(stored.features(10), expected).min() > 0.999
 
 
 def test_dense_and_patchwise_rows_never_mix(made, tmp_path):

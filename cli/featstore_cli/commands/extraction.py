@@ -160,8 +160,8 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option(
     "--precision",
     type=click.Choice(["auto", "float32", "mixed", "int8"]),
-    help="auto is the fastest floating point that keeps cosine 0.999 with float32. "
-    "mixed runs the default encoder's convolutions in 8 bits on a CPU, which is faster. "
+    help="auto is the fastest arithmetic that is as good as float32: on a CPU, 8-bit convolutions "
+    "for the default encoder and slides of 5 mm² or more. mixed uses those for every slide. "
     "int8 is for CPUs with VNNI, and a feature space of its own.  [default: auto]",
 )
 @click.option(

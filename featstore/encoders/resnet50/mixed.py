@@ -6,9 +6,8 @@ that all scaling folds into the weights. The steps come from a calibration that 
 """
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
-from itertools import pairwise
 
 import numpy as np
 import safetensors.torch
@@ -28,7 +27,13 @@ from featstore.encoders.resnet50.network import (
 )
 
 Calibration = Mapping[str, Tensor]
-"""By layer name, (2, C): the step of each output channel, and its mean."""
+"""By the name of a layer and one of these endings. `benchmarks/calibration.py` measures it.
+
+- `.steps`, (O,): what one unit of each output channel stands for.
+- `.weight_steps`, (O,): the same for its weights, where the layer takes bytes.
+- `.round_up`: a bit for each of those weights, chosen so that their errors cancel on tissue.
+- `.bias`, (O,): with what rounding takes from the mean output put back.
+"""
 
 MIN_TEXTURE = 2
 """The least mean difference between neighbouring pixels, of 255, that a patch needs for 8 bits.
@@ -36,12 +41,12 @@ MIN_TEXTURE = 2
 In a flatter one the rounding errors are alike everywhere, and pooling does not average them out.
 """
 
-MAX_CLIPPED = 3e-4
+MAX_CLIPPED = 2e-3
 """The share of a layer's values that may be clipped, summed over the layers of one patch."""
 
 _TOP = 255
 _CPU = torch.device("cpu")
-_FLOAT_LAYERS = ("conv1", "layer1.0.conv1", "layer1.0.conv2", "layer1.0.downsample.0")
+FLOAT_LAYERS = ("conv1", "layer1.0.conv1", "layer1.0.conv2", "layer1.0.downsample.0")
 
 
 def calibration_file(digest: str) -> str:
@@ -52,33 +57,36 @@ def calibration_file(digest: str) -> str:
 def calibration_of(digest: str) -> Calibration:
     """That of the weights with this digest. It is empty unless they are proven in 8 bits."""
     file = files(__package__).joinpath(calibration_file(digest))
-    found = safetensors.torch.load(file.read_bytes()) if file.is_file() else {}
-    return {name: values.float() for name, values in found.items()}
+    return safetensors.torch.load(file.read_bytes()) if file.is_file() else {}
 
 
-def quantise_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """(O, I, H, W) as whole numbers, and the (O,) steps that they stand for.
+def whole_weights(weight: Tensor, calibration: Calibration, layer: Layer, source: Layer) -> Tensor:
+    """A layer's folded (O, I, H, W) weight as int8, for an input in the steps of `source`."""
+    units = calibration[f"{source.conv}.steps"] / calibration[f"{layer.conv}.weight_steps"][:, None]
+    up = np.unpackbits(calibration[f"{layer.conv}.round_up"].numpy()).view(np.int8)
+    return (
+        (weight * units[..., None, None]).floor_().char().add_(torch.from_numpy(up).view_as(weight))
+    )
 
-    Without VNNI the products of input channels 2k and 2k + 1 are added in 16 bits. That cannot
-    saturate while neither weight nor their sum passes 128, which costs far less than a whole bit.
-    """
-    pairs = weight[:, ::2] + weight[:, 1::2]
-    peak = torch.maximum(weight.abs().amax((1, 2, 3)), pairs.abs().amax((1, 2, 3)))
-    steps = (peak / 127).clamp(min=1e-12)
-    return (weight / steps[:, None, None, None]).round(), steps
+
+def wiring() -> list[list[tuple[Layer, Layer, Layer]]]:
+    """By block: each layer, the one in whose steps its input is, and the same for its output."""
+    blocks, before = [], STEM
+    for narrow, spatial, widen, *shortcut in bottlenecks():
+        inner = [(narrow, before, narrow), (spatial, narrow, spatial), (widen, spatial, widen)]
+        blocks.append(inner + [(layer, before, widen) for layer in shortcut])
+        before = widen
+    return blocks
 
 
 class _ByteConv:
     """Takes bytes. It gives bytes, or float32 where its output is part of a residual sum."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, layer: Layer, mean_input: Tensor) -> None:
-        whole, steps = quantise_weight(weight)
-        lost = (weight - whole * steps[:, None, None, None]).sum((2, 3))
-        bias = bias + (lost * mean_input).sum(1)  # what rounding takes from the mean output
+    def __init__(self, whole: Tensor, steps: Tensor, bias: Tensor, layer: Layer) -> None:
         geometry = [layer.stride] * 2, [layer.padding] * 2, [1, 1], 1
         usual = [CPU_BATCH, layer.shape[1], layer.side, layer.side]
-        packed = torch.ops.onednn.qconv_prepack(whole.char(), steps, 1.0, 0, *geometry, usual)
-        self._weights = 1.0, 0, packed, steps, torch.zeros(len(weight), dtype=torch.int64)
+        packed = torch.ops.onednn.qconv_prepack(whole, steps, 1.0, 0, *geometry, usual)
+        self._weights = 1.0, 0, packed, steps, torch.zeros(len(whole), dtype=torch.int64)
         self._rest = bias, *geometry, 1.0, 0
 
     def __call__(self, x: Tensor, *, relu: bool = True, onto: Tensor | None = None) -> Tensor:
@@ -99,9 +107,19 @@ def _to_bytes(x: Tensor) -> Tensor:
     return torch.from_numpy(rounded).permute(0, 3, 1, 2)
 
 
-def as_input(conv: Callable[..., Tensor], x: Tensor) -> Tensor:
-    """`x` in the type that `conv` takes."""
-    return _to_bytes(x) if isinstance(conv, _ByteConv) and x.is_floating_point() else x
+def as_input(conv: Callable[..., Tensor], x: Tensor, clipped: Tensor | None = None) -> Tensor:
+    """(N, C, H, W) in the type that `conv` takes.
+
+    Its share of clipped values is added to `clipped`, which is (N,) or (N, 1, H, W).
+    """
+    if isinstance(conv, _ByteConv) and x.is_floating_point():
+        x = _to_bytes(x)
+    if clipped is not None and not x.is_floating_point():
+        values = x.permute(0, 2, 3, 1).numpy().reshape(clipped.numel(), -1)
+        if values.max() == _TOP:
+            places = np.flatnonzero(values == _TOP) // values.shape[1]
+            np.add.at(clipped.view(-1).numpy(), places, np.float32(1 / values.shape[1]))
+    return x
 
 
 class MixedLayers:
@@ -110,32 +128,21 @@ class MixedLayers:
     def __init__(
         self, tensors: Mapping[str, Tensor], calibration: Calibration, *, padded: bool = True
     ) -> None:
-        def conv(layer: Layer, source: Layer | None, unit: Layer) -> Callable[..., Tensor]:
-            """Its input is in the steps of `source`, and its output in those of `unit`."""
+        def conv(layer: Layer, source: Layer, unit: Layer) -> Callable[..., Tensor]:
             weight, bias = folded(tensors, layer)
-            into = calibration[unit.conv][0]
-            steps, means = calibration[source.conv] if source else torch.ones(2, 3)
-            weight, bias = weight * (steps / into[:, None])[..., None, None], bias / into
+            into = calibration[f"{unit.conv}.steps"]
             layer = layer._replace(padded=padded)
-            if layer.conv in _FLOAT_LAYERS:
-                return float_conv(weight, bias, layer, _CPU, torch.float32)
-            return _ByteConv(weight, bias, layer, means / steps)
+            if layer.conv in FLOAT_LAYERS:
+                weight = weight / into[:, None, None, None]
+                return float_conv(weight, bias / into, layer, _CPU, torch.float32)
+            steps, bias = (calibration[f"{layer.conv}.{part}"] for part in ("weight_steps", "bias"))
+            whole = whole_weights(weight, calibration, layer, source)
+            return _ByteConv(whole, steps / into, bias / into, layer)
 
-        blocks = list(bottlenecks())
-        sums = [STEM, *(block[2] for block in blocks)]
-        self.stem = conv(STEM, None, STEM)
-        self.blocks = [
-            [
-                conv(narrow, before, narrow),
-                conv(spatial, narrow, spatial),
-                conv(widen, spatial, after),
-                *(conv(layer, before, after) for layer in shortcut),
-            ]
-            for (narrow, spatial, widen, *shortcut), (before, after) in zip(
-                blocks, pairwise(sums), strict=True
-            )
-        ]
-        self.gain = calibration[sums[-1].conv][0]
+        blocks = wiring()
+        self.stem = conv(STEM, STEM, STEM)
+        self.blocks = [[conv(*wired) for wired in block] for block in blocks]
+        self.gain = calibration[f"{blocks[-1][2][0].conv}.steps"]
         """(2048,): turns the last block's output into features."""
 
 
@@ -160,22 +167,14 @@ class MixedBackbone:
 
     def in_8_bits(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The rows, and (N,) whether each patch stayed within the calibrated range."""
-        clipped = np.zeros(len(pixels))
-
-        def fed(conv: Callable[..., Tensor], x: Tensor) -> Tensor:
-            x = as_input(conv, x)
-            if not x.is_floating_point():
-                values = x.permute(0, 2, 3, 1).flatten(1).numpy()
-                for at in np.flatnonzero(values.max(1) == _TOP):
-                    clipped[at] += np.count_nonzero(values[at] == _TOP) / values.shape[1]
-            return x
-
+        clipped = pixels.new_zeros(len(pixels))
+        fed = partial(as_input, clipped=clipped)
         x = max_pool(self._layers.stem(self._scaled(pixels)))
         for narrow, spatial, widen, *shortcut in self._layers.blocks:
             given = fed(narrow, x)
             inner = fed(widen, spatial(fed(spatial, narrow(given))))
             x = widen(inner, onto=shortcut[0](given, relu=False) if shortcut else x)
-        return x.mean((2, 3)) * self._layers.gain, torch.from_numpy(clipped <= MAX_CLIPPED)
+        return x.mean((2, 3)) * self._layers.gain, clipped <= MAX_CLIPPED
 
 
 def texture(pixels: Tensor) -> Tensor:
