@@ -10,8 +10,11 @@ import pytest
 import featstore
 import featstore_heads
 from featstore.exchange import merge
+from featstore.extract import extract
+from featstore.runtime import has_onednn
 from featstore.store.records import FORMAT_VERSION
 from featstore.tables.columns import read_table
+from tests import oracles, synthetic
 from tests.released.make import MASK, PROBE, ROWS, SCALES, THUMBNAIL, features
 from tests.stores import TUMOR, centers
 
@@ -61,3 +64,15 @@ def test_a_model_scores_as_it_did(released, tmp_path):
     assert {row["slide"]: row["probability"] for row in scored.rows} == pytest.approx(
         then, abs=1e-5
     )
+
+
+@pytest.mark.skipif(not has_onednn(), reason="8 bits need an x86 CPU with AVX2")
+def test_an_int8_store_of_version_1_takes_new_slides_with_the_same_rows(tmp_path):
+    """Version 1 wrote it from the same pixels, on a CPU that was made to add as VNNI does."""
+    shutil.unpack_archive(Path(__file__).with_name("v1") / "int8.zip", tmp_path / "s")
+    slide = synthetic.write_svs(
+        tmp_path / "b.svs", synthetic.tissue(224, 448), 1, compression="lzw"
+    )
+    assert extract(slide, tmp_path / "s", precision="int8", scales=10).extracted == ["b"]
+    store = featstore.open_store(tmp_path / "s")
+    assert oracles.cosines(store["a"].features(10), store["b"].features(10)).min() > 0.999
