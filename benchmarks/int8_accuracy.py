@@ -23,6 +23,7 @@ from featstore.encoders.resnet50.weights import load_resnets
 from featstore.extract import extract
 from featstore.stain.apply import Repainter
 from featstore.stain.fit import DEFAULT_TARGET, fit_slide
+from featstore.store import Store
 
 _CPU = torch.device("cpu")
 _JOINED = 9  # images of the cohort, which then have about the 100 locations that `auto` asks for
@@ -133,7 +134,7 @@ def cohort(work: Path) -> None:
         print(f"| {size} | {head} | {unsure} | {largest} |", flush=True)
 
 
-def joined(store: featstore.Store, groups: Iterable[np.ndarray], path: Path) -> Path:
+def joined(store: Store, groups: Iterable[np.ndarray], path: Path) -> Path:
     """A store with one slide for each group of images. A single image keeps its name."""
     names = store.feature_sets
     made = featstore.create_store(path, encoder="resnet50", dims=dict.fromkeys(names, 2048))

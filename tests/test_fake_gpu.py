@@ -12,8 +12,10 @@ from torch.nn import functional
 
 from featstore.encoders import device as devices
 from featstore.encoders.embedder import Embedder
+from featstore.encoders.encoder import Arithmetic
 from featstore.encoders.resnet50 import network as resnet
 from featstore.encoders.resnet50.weights import DEFAULT_ENCODER, load_resnets
+from featstore.extract.tiling import plan_tiles
 from featstore.pixels import patches
 from featstore.pixels.settings import choose_stain
 from featstore.pixels.survey import survey
@@ -94,6 +96,15 @@ def test_fused_kernels_are_kept_unless_they_fail_or_lose(fake, monkeypatch, trou
         embedder.submit("10x", pixels, rows.append).result()
     assert (rows[0].shape, embedder.arithmetic("10x")) == ((5, 256), "float16")
     assert fused.called == (trouble is None)
+
+
+def test_dense_tiles_stay_on_the_gpu(fake):
+    encoder = load_resnets(DEFAULT_ENCODER, ["10x"])["10x"].as_dense()
+    with fake:
+        stages = encoder.stages(GPU.torch, Arithmetic(torch.float16))[:3]
+        tiles = plan_tiles(stages, np.array([[0, 0, 224, 224]]), 224)
+        found = [t.run(torch.empty(3, *t.pixels.shape, device=GPU.torch)) for t in tiles]
+    assert len(tiles) > 1 and [own.shape for own in found[-1]] == [(1, 64), (1, 256)]
 
 
 @pytest.mark.filterwarnings("ignore:CUDA is not available")
