@@ -116,7 +116,7 @@ def cohort(work: Path) -> None:
                 size: [joined(s, own, Path(folder, f"{size}-{k}")) for k, s in enumerate(stores)]
                 for size, own in groups.items()
             }
-            for head in ("blend", "linear", "mlp"):
+            for head in ("blend", "linear", "mlp", "attention"):
                 model = train(seen, Path(folder, head), head=head).model
                 for size, pair in pairs.items():
                     scored = [

@@ -24,7 +24,7 @@ def has_bfloat16() -> bool:
 
 def has_amx() -> bool:
     """Whether it has matrix units for bfloat16, beside which any layer in float32 is slow."""
-    return has_bfloat16() and torch.cpu._is_amx_tile_supported()
+    return has_bfloat16() and torch.cpu._init_amx()
 
 
 def has_onednn() -> bool:

@@ -35,8 +35,6 @@ Their rounding errors average out over a slide. In a smaller one they can move i
 
 Result = TypeVar("Result")
 
-_MIXED_PATCHES = 2  # it watches every patch itself, so this checks only the machine
-
 _CLEAR_PASS = 0.9995  # after a narrower one, the next slide is checked too
 
 _INT8_COSINE = 0.95
@@ -69,6 +67,7 @@ class Embedder:
         }
         self._paces: dict[tuple[int, Arithmetic], float] = {}
         self._checked = 0
+        self._sound_in_8_bits: set[int] = set()
         self._pool = thread_pool(device.streams, "encode")
 
     def __enter__(self) -> Self:
@@ -84,7 +83,7 @@ class Embedder:
             return self
         other = copy.copy(self)
         other._types = {name: [how for how in t if how != MIXED] for name, t in self._types.items()}
-        other._checked = 0
+        other._networks, other._checked = dict(self._networks), 0
         return other
 
     def shrink(self, too_many: int) -> bool:
@@ -93,18 +92,18 @@ class Embedder:
         return too_many > 1
 
     def arithmetic(self, name: str) -> str:
-        return self._types[name][0].name
+        return self._present(name).name
 
     def submit(
         self, name: str, patches: Tensor, keep: Callable[[np.ndarray], None]
     ) -> Future[None]:
         """Queue one batch. `keep` gets its embeddings, on the thread that computed them."""
-        network = self._network(name, self._types[name][0])
+        network = self._network(name, self._present(name))
         return self._pool.submit(lambda: keep(self._run(network, patches)))
 
     def stages(self, name: str, *, exact: bool = False) -> list[Stage]:
         """A dense set's network, in its present arithmetic or in float32."""
-        if (key := self._key(name, FLOAT32 if exact else self._types[name][0])) not in self._stages:
+        if (key := self._key(name, FLOAT32 if exact else self._present(name))) not in self._stages:
             self._stages[key] = self._encoders[name].stages(self.device.torch, key[1])
         return self._stages[key]
 
@@ -127,30 +126,48 @@ class Embedder:
 
     def unchecked(self) -> int:
         """How many more locations `check` wants to see."""
-        doubtful = {types[0] for types in self._types.values() if len(types) > 1}
-        wanted = _MIXED_PATCHES if doubtful == {MIXED} else CHECKED_PATCHES
-        return max(0, wanted - self._checked) if doubtful else 0
+        doubtful = any(map(self._is_doubtful, self._types))
+        return max(0, CHECKED_PATCHES - self._checked) if doubtful else 0
 
     def check(self, patches: Mapping[str, Tensor]) -> None:
         """Give up, for each set, what strays from float32 on these real patches, or is slow."""
         self._checked += min(map(len, patches.values()))
-        doubtful = {name: part for name, part in patches.items() if len(self._types[name]) > 1}
+        doubtful = {name: part for name, part in patches.items() if self._is_doubtful(name)}
         for name, expected in self.exactly(doubtful).items():
             types = self._types[name]
-            while len(types) > 1:
+            while self._is_doubtful(name):
                 cosine = self._cosine(name, patches[name], expected)
                 if types[0] == INT8:  # a feature space, which nothing can stand in for
                     _require_int8(cosine, self._encoders[name])
                     break
                 if cosine >= MIN_COSINE and not self._loses(name, patches[name]):
-                    if cosine < _CLEAR_PASS and types[0] != MIXED:
+                    if cosine < _CLEAR_PASS:
                         self._checked = 0
                     break
                 types.pop(0)
         if not self.unchecked():
-            patchwise = (name for name, encoder in self._encoders.items() if not encoder.dense)
-            used = {self._key(name, self._types[name][0]) for name in patchwise}
-            self._networks = {key: b for key, b in self._networks.items() if key in used}
+            self._drop_unused()
+
+    def _drop_unused(self) -> None:
+        patchwise = (name for name, encoder in self._encoders.items() if not encoder.dense)
+        used = {self._key(name, self._types[name][0]) for name in patchwise}
+        self._networks = {key: b for key, b in self._networks.items() if key in used}
+
+    def _present(self, name: str) -> Arithmetic:
+        """The best that has not been given up."""
+        types = self._types[name]
+        if types[0] == MIXED and self._kinds[name] not in self._sound_in_8_bits:
+            try:
+                self._network(name, MIXED)
+                self._sound_in_8_bits.add(self._kinds[name])
+                self._drop_unused()
+            except RuntimeError:
+                types.pop(0)
+        return types[0]
+
+    def _is_doubtful(self, name: str) -> bool:
+        """`MIXED` is not: it checks the machine when it is built, and then every patch."""
+        return self._present(name) not in (MIXED, FLOAT32)
 
     def _cosine(self, name: str, patches: Tensor, expected: np.ndarray) -> float:
         """The lowest that the set's present arithmetic keeps with `expected`."""
@@ -213,9 +230,10 @@ def _candidates(name: str, encoder: Encoder, device: Device, precision: str) -> 
         return [INT8, FLOAT32]
     faster = [] if precision == "float32" else encoder.faster(device)
     # Finer grids hold flat rows of bare glass, which only the patchwise network finds and redoes.
-    flat_rows = encoder.dense and split_at(scale_mpp(scale_of(name))) > 1
-    if flat_rows or (precision == "auto" and has_amx()):
+    if encoder.dense and split_at(scale_mpp(scale_of(name))) > 1:
         faster = [how for how in faster if how != MIXED]
+    if precision == "auto" and has_amx():
+        faster.sort(key=lambda how: how == MIXED)
     return [*faster, FLOAT32]
 
 

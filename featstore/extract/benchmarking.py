@@ -11,16 +11,18 @@ import numpy as np
 import simplejpeg
 import tifffile
 import torch
+from scipy import ndimage
 
 from featstore.encoders.device import Device, pick_device
 from featstore.encoders.embedder import Embedder
+from featstore.encoders.encoder import MIXED
 from featstore.encoders.loading import EncoderChoice
 from featstore.encoders.resnet50.weights import DEFAULT_ENCODER
 from featstore.encoders.threads import thread_pool, tuned_process
 from featstore.errors import FeatstoreError
 from featstore.extract.job import extract
 from featstore.extract.pipeline import Pipeline, choose_pipeline
-from featstore.extract.probe import pattern
+from featstore.extract.probe import STAINS
 from featstore.pixels.grid import spread_order
 from featstore.pixels.inputs import SlidePaths, gather
 from featstore.pixels.patches import PatchCutter, joined
@@ -90,7 +92,7 @@ def benchmark(
         with tuned_process():
             feeding = feeding_rate(sources, pipeline, target, mpp)
             patches, cosine = _compare(sources[0], open_store(store)[sources[0].id], pipeline)
-            encoding = _encoder_rate(patches, pipeline, target)
+            encoding = _encoder_rate(patches, pipeline, target, summary.arithmetic["10x"])
     return BenchmarkResult(
         device=torch.cuda.get_device_name(target.torch) if target.is_gpu else "cpu",
         arithmetic=summary.arithmetic,
@@ -142,7 +144,7 @@ def _compare(
     return pixels["10x"], min(lowest_cosine(stored.features(s)[rows], exact[s]) for s in exact)
 
 
-def _encoder_rate(patches: torch.Tensor, pipeline: Pipeline, device: Device) -> float:
+def _encoder_rate(patches: torch.Tensor, pipeline: Pipeline, device: Device, used: str) -> float:
     patches = patches.to(device.torch)
     batch = torch.stack(list(itertools.islice(itertools.cycle(patches), device.batch)))
 
@@ -150,7 +152,8 @@ def _encoder_rate(patches: torch.Tensor, pipeline: Pipeline, device: Device) -> 
         queued = [embedder.submit("10x", batch, lambda _: None) for _ in range(4 * device.streams)]
         return sum(future.result() or len(batch) for future in queued)
 
-    with Embedder({"10x": pipeline.encoders["10x"]}, device) as embedder:
+    with Embedder({"10x": pipeline.encoders["10x"]}, device) as usual:
+        embedder = usual if MIXED.name in used else usual.for_small_slides
         embedder.check({"10x": patches})
         run()
         started, done = time.perf_counter(), 0
@@ -163,9 +166,9 @@ def _synthetic_slides(folder: Path, gpu: bool) -> list[Path]:
     """20× JPEG pyramids, enough to keep the device busy for some seconds."""
     count, side = (16, 30_720) if gpu else (1, 9_216)
     paths = [folder / f"synthetic-{number}.svs" for number in range(count)]
+    tile = simplejpeg.encode_jpeg(_synthetic_tile(), 80, "RGB", "420")
     with tifffile.TiffWriter(paths[0], bigtiff=True) as file:
         for level in (1, 4, 16):
-            tile = simplejpeg.encode_jpeg(pattern(0.5, level)[:240, :240].copy(), 80, "RGB", "420")
             file.write(
                 itertools.repeat(tile, (-(-side // level // 240)) ** 2),
                 shape=(side // level, side // level, 3),
@@ -178,3 +181,16 @@ def _synthetic_slides(folder: Path, gpu: bool) -> list[Path]:
     for path in paths[1:]:
         path.hardlink_to(paths[0])
     return paths
+
+
+def _synthetic_tile() -> np.ndarray:
+    """Blots of haematoxylin on eosin. A regular pattern would leave the range of 8 bits."""
+    rng = np.random.default_rng(0)
+
+    def clouds(grain: float) -> np.ndarray:
+        noise = ndimage.gaussian_filter(rng.standard_normal((240, 240)), grain, mode="wrap")
+        return noise / noise.std()
+
+    haematoxylin = (clouds(5) - 1).clip(0, 0.5) * (2 + 0.6 * clouds(1))
+    eosin = 0.5 + 0.2 * clouds(8) + 0.12 * clouds(1.5)
+    return (255 * np.exp(-np.dstack([haematoxylin, eosin]).clip(0) @ STAINS)).astype(np.uint8)

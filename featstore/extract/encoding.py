@@ -161,7 +161,9 @@ class Feeder:
             wait(result.batches)
             for name in sets:
                 if len(again := everywhere[clipped[name] & result.kept]):
-                    queue({name: embedder.stages(name, exact=True)}, again, result.kept[again])
+                    whole = np.ones(len(again), bool)
+                    queue({name: embedder.stages(name, exact=True)}, again, whole)
+                    result.kept[again] = whole
 
     def _fill_patches(
         self, result: Rows, sets: list[str], survey: Survey, advance: Callable[[int], None]

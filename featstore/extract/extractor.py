@@ -48,10 +48,8 @@ class Extractor:
         self._readers = thread_pool(device.readers, "read")
         self._ahead = max(1, device.readers // 4)
         cutters = cutters_for(pipeline.views, device, self._readers, self.clock)
-        feeder = cache(lambda embedder: Feeder(pipeline.space, cutters, embedder, self._stop))
-        self._feeder, self._small_feeder = map(
-            feeder, (self.embedder, self.embedder.for_small_slides)
-        )
+        self._feeder = cache(partial(Feeder, pipeline.space, cutters, stop=self._stop))
+        self._choosing = threading.Lock()
         self._held = ExitStack()
 
     def __enter__(self) -> Self:
@@ -74,6 +72,11 @@ class Extractor:
         while sources := self.sweep(sources, store, rules, tally):
             if self._stop.wait(RETRY_SECONDS):
                 break
+
+    def _feeder_for(self, found: Survey) -> Feeder:
+        is_small = found.tissue_um2 < MIXED_AREA_UM2
+        with self._choosing:  # a worker sweeps in several threads, which must share each feeder
+            return self._feeder(self.embedder.for_small_slides if is_small else self.embedder)
 
     def sweep(
         self, sources: Iterable[SlideSource], store: Store, rules: Rules, tally: Tally
@@ -121,8 +124,7 @@ class Extractor:
                 if not isinstance(found, Survey):
                     end(task, found)
                     continue
-                is_small = found.tissue_um2 < MIXED_AREA_UM2
-                feeder = self._small_feeder if is_small else self._feeder
+                feeder = self._feeder_for(found)
                 tally.expect(task.source.id, feeder.embeddings(found, task.sets))
                 try:
                     rows = feeder.encode(found, task.sets, partial(tally.advance, task.source.id))

@@ -23,7 +23,7 @@ PROBE_ADVICE = "Use the versions of featstore and torch that made it, or write t
 _SLIDES = ((0.61, 1.0, 1.0), (0.83, 1.7, 0.6), (1.0, 0.6, 1.4))  # µm/px, fineness, darkness
 _SIDE_UM = 384
 _CENTER = np.array([[192, 192]])
-_STAINS = np.array([[0.62, 0.73, 0.28], [0.16, 0.93, 0.33]], np.float32)
+STAINS = np.array([[0.62, 0.73, 0.28], [0.16, 0.93, 0.33]], np.float32)
 
 
 def compute_probe(
@@ -53,5 +53,5 @@ def pattern(mpp: float, fineness: float = 1, darkness: float = 1) -> np.ndarray:
     dots = np.sin(x / 3.1 + 2 * np.sin(y / 17)) * np.sin(y / 2.7 + 2 * np.sin(x / 23))
     haematoxylin = 3 * np.maximum(dots - 0.45, 0) * (1 + 0.3 * np.sin(x / 41))
     eosin = (0.5 + 0.4 * np.sin(x / 11 + y / 7 + 3 * np.sin(y / 37))) / (1 + 4 * haematoxylin)
-    density = haematoxylin[..., None] * _STAINS[0] + eosin[..., None] * _STAINS[1]
+    density = haematoxylin[..., None] * STAINS[0] + eosin[..., None] * STAINS[1]
     return (255 * np.exp(-darkness * density)).round().astype(np.uint8)

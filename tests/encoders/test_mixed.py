@@ -1,6 +1,7 @@
 """The default encoder's 8-bit convolutions against float32 torchvision."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -82,14 +83,32 @@ def test_a_machine_that_computes_it_wrongly_falls_back(encoder, monkeypatch, sou
         rounded = mixed._to_bytes
         monkeypatch.setattr(mixed, "_to_bytes", lambda x: rounded(x / 2))
     with Embedder({"10x": encoder}, pick_device("cpu"), "mixed") as embedder:
+        assert (embedder.arithmetic("10x") == "int8+float32") == sound
+
+
+def test_with_amx_8_bits_come_after_bfloat16(encoder, monkeypatch):
+    monkeypatch.setattr("featstore.encoders.embedder.has_amx", lambda: True)
+    monkeypatch.setattr(Embedder, "_cosine", lambda *_: 0.9)
+    device = replace(pick_device("cpu"), fast_types=(torch.bfloat16,))
+    with Embedder({"10x": encoder}, device) as embedder:
+        assert embedder.arithmetic("10x") == "bfloat16"
         embedder.check({"10x": batch(synthetic.tissue(224, 224))})
-    assert (embedder.arithmetic("10x") == "int8+float32") == sound
+        assert (embedder.arithmetic("10x"), embedder.unchecked()) == ("int8+float32", 0)
 
 
-@pytest.mark.parametrize("has_amx", [False, True])
-def test_by_default_only_slides_with_enough_tissue_get_8_bits(tmp_path, monkeypatch, has_amx):
+def test_pale_blurred_tissue_that_is_clipped_a_little_keeps_the_cosine(samples, tmp_path):
+    options = {"scales": 10, "device": "cpu"}
+    for precision in ("float32", "mixed"):
+        slide = samples / "cohort/slides/breast-31.svs"
+        extract(slide, tmp_path / precision, precision=precision, **options)
+    rows = [
+        featstore.open_store(tmp_path / p)[slide.stem].features(10) for p in ("float32", "mixed")
+    ]
+    assert oracles.cosines(*rows).min() > 0.9992
+
+
+def test_by_default_only_slides_with_enough_tissue_get_8_bits(tmp_path, monkeypatch):
     monkeypatch.setattr("featstore.extract.extractor.MIXED_AREA_UM2", 1.5 * 224**2)
-    monkeypatch.setattr("featstore.encoders.embedder.has_amx", lambda: has_amx)
     monkeypatch.setattr("featstore.encoders.device.has_bfloat16", lambda: False)
     slides = [
         synthetic.write_svs(tmp_path / f"{name}.svs", synthetic.tissue(224, width), 1)
@@ -98,8 +117,8 @@ def test_by_default_only_slides_with_enough_tissue_get_8_bits(tmp_path, monkeypa
     summary = extract(slides, tmp_path / "s", scales=10, stain="none", device="cpu")
     store = featstore.open_store(tmp_path / "s")
     used = [store[name].record.arithmetic["10x"] for name in ("small", "large")]
-    assert used == ["float32", "float32" if has_amx else "int8+float32"]
-    assert summary.arithmetic == {"10x": "float32" if has_amx else "float32, int8+float32"}
+    assert used == ["float32", "int8+float32"]
+    assert summary.arithmetic == {"10x": "float32, int8+float32"}
 
 
 def test_weights_without_a_calibration_stay_in_floats():

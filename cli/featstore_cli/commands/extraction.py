@@ -258,7 +258,8 @@ def _say_summary(summary: "Summary", store: str) -> None:
         f"{len(summary.empty)} empty, {len(summary.failed)} failed in {duration(summary.seconds)}."
     )
     if summary.embeddings:
-        how = ", ".join(dict.fromkeys([*summary.devices, *summary.arithmetic.values()]))
+        kinds = (kind for listed in summary.arithmetic.values() for kind in listed.split(", "))
+        how = ", ".join(dict.fromkeys([*summary.devices, *kinds]))
         rate = summary.embeddings / summary.seconds
         say(f"{count(summary.embeddings, 'embedding')} written to {store}, {rate:,.0f}/s ({how}).")
         total = sum(summary.stages.values())

@@ -41,10 +41,11 @@ MIN_TEXTURE = 2
 In a flatter one the rounding errors are alike everywhere, and pooling does not average them out.
 """
 
-MAX_CLIPPED = 2e-3
+MAX_CLIPPED = 1e-3
 """The share of a layer's values that may be clipped, summed over the layers of one patch."""
 
 _TOP = 255
+_TRIAL_COSINE = 0.995  # a regular pattern repeats its rounding errors, and keeps only 0.9989
 _CPU = torch.device("cpu")
 FLOAT_LAYERS = ("conv1", "layer1.0.conv1", "layer1.0.conv2", "layer1.0.downsample.0")
 
@@ -147,12 +148,20 @@ class MixedLayers:
 
 
 class MixedBackbone:
-    """Called like a `Backbone`. A patch that is flat, or leaves the ranges, runs in float32."""
+    """Called like a `Backbone`. A patch that is flat, or leaves the ranges, runs in float32.
+
+    Building it raises `RuntimeError` if this machine computes it wrongly.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], calibration: Calibration) -> None:
         self._layers = MixedLayers(tensors, calibration)
         self._scaled = input_scaling(_CPU, torch.float32)
-        self._exact = cache(lambda: Backbone(tensors, _CPU, torch.float32))
+        self._exact = Backbone(tensors, _CPU, torch.float32)
+        waves = (torch.arange(STEM.side) / torch.tensor([2.0, 3.0, 5.0])[:, None]).sin()
+        trial = 170 + 30 * waves[None, :, :, None] * waves.roll(1, 0)[None, :, None]
+        cosine = torch.cosine_similarity(self.in_8_bits(trial)[0], self._exact(trial))
+        if not cosine >= _TRIAL_COSINE:
+            raise RuntimeError("8-bit convolutions give wrong results on this machine")
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
@@ -162,7 +171,7 @@ class MixedBackbone:
             (tried,) = done.nonzero(as_tuple=True)
             rows[tried], done[tried] = self.in_8_bits(pixels[tried])
         if not done.all():
-            rows[~done] = self._exact()(pixels[~done])
+            rows[~done] = self._exact(pixels[~done])
         return rows
 
     def in_8_bits(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
