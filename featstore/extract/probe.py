@@ -43,10 +43,10 @@ def compute_probe(
 
 
 def _slide(mpp: float, fineness: float, darkness: float) -> Slide:
-    return Slide(ArrayReader(pattern(mpp, fineness, darkness)), Geometry(mpp=(mpp, mpp)))
+    return Slide(ArrayReader(_pattern(mpp, fineness, darkness)), Geometry(mpp=(mpp, mpp)))
 
 
-def pattern(mpp: float, fineness: float = 1, darkness: float = 1) -> np.ndarray:
+def _pattern(mpp: float, fineness: float, darkness: float) -> np.ndarray:
     """(H, W, 3) uint8, 384 µm square: dots of haematoxylin on waves of eosin."""
     x = np.arange(round(_SIDE_UM / mpp), dtype=np.float32) * mpp * fineness
     y = x[:, None]
