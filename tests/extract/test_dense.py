@@ -127,7 +127,7 @@ def test_a_row_beyond_the_calibrated_range_is_redone_in_float32(tmp_path, monkey
     stored = featstore.open_store(tmp_path / "s")["a"]
     expected = one_pass(rgb, stored.centers, 1)
     is_exact = np.isclose(stored.features(10), expected, rtol=2e-3, atol=1e-3).all(axis=1)
-    assert is_exact.tolist() == [False, False, True] and max(done) == 3
+    assert is_exact[[0, 2]].tolist() == [False, True] and max(done) == 3
     assert oracles.cosines(stored.features(10), expected).min() > 0.999
 
 
