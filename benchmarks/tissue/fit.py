@@ -12,7 +12,16 @@ from benchmarks.tissue.pictures import read_pictures
 from benchmarks.tissue.scenes import Scenes
 from featstore.pixels.segmenter import Segmenter
 
-BATCH = 16
+BATCH = 10
+
+
+def loss_of(logits: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
+    """Both are (N, 3, H, W). Of all mistakes, taking tissue for ink costs the most."""
+    shares = logits.contiguous().softmax(dim=1)
+    any_mistake = -((shares * allowed).sum(dim=1) + 1e-4).log()
+    as_ink = -(1 + 1e-4 - shares[:, 2]).log()
+    is_tissue, is_ink = allowed[:, 1] & ~allowed[:, 2], ~allowed[:, :2].any(dim=1)
+    return (any_mistake * (1 + is_ink) + 2 * as_ink * is_tissue).mean()
 
 
 def main() -> None:
@@ -41,8 +50,7 @@ def main() -> None:
     for step in range(1, options.steps + 1):
         batch = zip(*(scenes.draw() for _ in range(BATCH)), strict=True)
         density, allowed = (torch.from_numpy(np.stack(part)).permute(0, 3, 1, 2) for part in batch)
-        shares = network(density).contiguous().softmax(dim=1)
-        loss = -((shares * allowed.contiguous()).sum(dim=1) + 1e-4).log().mean()
+        loss = loss_of(network(density), allowed.contiguous())
         optimiser.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1)

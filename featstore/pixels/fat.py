@@ -40,7 +40,9 @@ def pale_fat(rgb: np.ndarray, glass: np.ndarray, tissue: np.ndarray, ink: np.nda
     signs = _measure(rgb, glass, ink)
     like_fat = _like_fat(signs, found, inked)
     # Tissue has a halo, and dirt lies in specks. A lobule is wide, and touches tissue.
-    lobules = ndimage.grey_opening(_closed(like_fat, 3) & ~found, _NARROWEST_LOBULE)
+    lobules = ndimage.grey_opening(
+        _closed(like_fat, 3) & ~found, _NARROWEST_LOBULE, mode="constant"
+    )
     joined = ndimage.binary_propagation(found, mask=_closed(lobules | found, _WINDOW))
     fat = joined & ndimage.maximum_filter(lobules, _NARROWEST_LOBULE)
     # Narrower gaps are filled only amid pale tissue.

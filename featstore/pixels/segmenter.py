@@ -14,9 +14,10 @@ SEGMENTER_MPP = 32
 
 STRIDE = 8
 """The sides of a picture are multiples of this."""
-REACH = 56
+REACH = 88
 """No pixel further away than this changes a pixel's result."""
-_LEAST_SIDE = 64  # a smaller picture is mirrored, to be like those that it was fitted on
+LEAST_SIDE = 128
+"""The side of the scenes that it is fitted on. A smaller picture is mirrored up to it."""
 WEIGHTS = Path(__file__).with_suffix(".safetensors")
 
 
@@ -42,6 +43,10 @@ class Segmenter(nn.Module):
                 ),
             ]
         )
+        # Only from afar does a dark node differ from a stroke of the same colour.
+        self.context = nn.Sequential(
+            nn.Conv2d(48, 48, 3, padding=4, dilation=4), nn.ReLU(), nn.Conv2d(48, 48, 1)
+        )
         self.narrow = nn.ModuleList(nn.Conv2d(a, b, 1) for a, b in ((48, 32), (32, 24), (24, 16)))
         self.up = nn.ModuleList([_layer(32, 32, 3), _layer(24, 24, 1), nn.ReLU()])
         self.classes = nn.Conv2d(16, 3, 1)
@@ -57,6 +62,7 @@ class Segmenter(nn.Module):
         for level in self.down:
             x = level(x)
             skips.append(x)
+        x = x + self.context(x)
         for narrow, up, skip in zip(self.narrow, self.up, skips[-2::-1], strict=True):
             x = up(skip + functional.interpolate(narrow(x), scale_factor=2))
         return self.classes(x)
@@ -70,11 +76,15 @@ def _fitted() -> Segmenter:
     return network.float().eval()
 
 
+def mirrored(picture: np.ndarray) -> np.ndarray:
+    """An (H, W, C) picture, continued to the right and down to a size that the network takes."""
+    more = [(0, max(-side % STRIDE, LEAST_SIDE - side)) for side in picture.shape[:2]]
+    return np.pad(picture, [*more, (0, 0)], "symmetric")
+
+
 def class_scores(density: np.ndarray) -> np.ndarray:
     """(3, H, W) logits of glass, tissue and ink, from (H, W, 3) float32 optical densities."""
     height, width = density.shape[:2]
-    more = [(0, max(-side % STRIDE, _LEAST_SIDE - side)) for side in (height, width)]
-    padded = np.pad(density, [*more, (0, 0)], "symmetric")
     with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        logits = _fitted()(torch.from_numpy(padded).permute(2, 0, 1)[None])
+        logits = _fitted()(torch.from_numpy(mirrored(density)).permute(2, 0, 1)[None])
     return logits[0, :, :height, :width].contiguous().numpy()

@@ -61,6 +61,12 @@ def test_green_and_blue_pen_are_out(samples):
     assert blue.kept_in(70, 20, 100, 60) > 0.95
 
 
+def test_a_green_stroke_of_70_microns_over_tissue_is_ink(samples):
+    seen = Seen(samples / "stain/tcga-green-pen.png", 1).found.overview
+    assert seen.ink[12:20, 20:24].mean() > 0.9
+    assert seen.mask[:, 33:47].mean() > 0.98
+
+
 def test_a_tinted_film_is_not_tissue(samples):
     seen = Seen(samples / "faults/lilac-film.png", 24)
     assert seen.kept_in(0, 0, 380, 0, 380, 100, 300, 190, 300, 200, 0, 200) == 0

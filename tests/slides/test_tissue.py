@@ -164,3 +164,67 @@ def test_a_dense_lymph_node_or_a_core_of_one_is_not_ink(radii):
     mottle = 0.97 + 0.06 * synthetic.clouds(np.random.default_rng(0), 600, 1000, 12)
     scene[reach < 1] = 244 * np.exp(-mottle[reach < 1, None] * [0.8, 1.35, 0.49])
     assert mask_of(scene, 16)[reach < 0.95].mean() > 0.99
+
+
+@pytest.mark.parametrize("glass", [244, 254])
+@pytest.mark.parametrize("side_um", [672, 896])
+def test_glass_beside_tissue_in_a_small_picture_is_left_out(side_um, glass):
+    scene = synthetic.tissue(side_um // MPP, side_um // MPP, grain=2)
+    scene[:, -240 // MPP :] = 255
+    centers = centers_of(under((glass,) * 3, scene))
+    assert len(centers) == side_um // 224 * (side_um // 224 - 1)
+    assert centers[:, 0].max() < side_um - 224
+
+
+@pytest.mark.parametrize(
+    "gap",
+    [
+        pytest.param(np.s_[:, 224:280], id="cleft"),
+        pytest.param(np.s_[210:294, 210:294], id="lumen"),
+    ],
+)
+def test_a_gap_as_wide_as_a_patch_gets_no_location(gap):
+    scene = synthetic.tissue(560, 560, grain=2)
+    scene[gap] = 255
+    x, y = (centers_of(under((243, 243, 243), scene)) // MPP).T
+    assert len(x) >= 90
+    assert (scene[y, x] < 255).any(axis=1).all()
+
+
+@pytest.mark.parametrize(
+    "density",
+    [
+        pytest.param((0.4, 1.7, 1.35), id="thick frozen section"),
+        pytest.param((0.25, 1.1, 0.6), id="red stroma"),
+        pytest.param((0.65, 1.5, 0.35), id="vivid lymphocytes"),
+    ],
+)
+def test_a_ragged_piece_in_the_colour_of_a_pen_is_tissue(density):
+    rng = np.random.default_rng(0)
+    reach = np.hypot(*np.mgrid[-150:150, -150:150]) + 15 * synthetic.clouds(rng, 300, 300, 8)
+    mottle = 0.75 + 0.5 * synthetic.clouds(rng, 300, 300, 4)
+    scene = (244 * np.exp(-((reach < 100) * mottle)[..., None] * density)).astype(np.uint8)
+    assert mask_of(scene, 16)[reach < 95].mean() > 0.98
+
+
+@pytest.mark.parametrize(
+    ("ink", "shape", "width_um"),
+    [
+        pytest.param((20, 130, 70), (20, 240, 280, 270), 80, id="thin green stroke"),
+        pytest.param((125, 75, 35), (20, 240, 280, 270), 600, id="brown stroke"),
+        pytest.param((120, 40, 170), (235, 235, 265, 265), 0, id="purple dot"),
+    ],
+)
+def test_thin_strokes_brown_pen_and_dots_on_glass_are_ink(ink, shape, width_um):
+    scene = synthetic.glass(300, 300)
+    scene[40:200, 40:200] = synthetic.tissue(160, 160, grain=1)
+    pen = Image.new("1", (300, 300))
+    if width_um:
+        ImageDraw.Draw(pen).line(shape, 1, width_um // 16)
+    else:
+        ImageDraw.Draw(pen).ellipse(shape, 1)
+    marked = np.asarray(pen)
+    scene[marked] = scene[marked] * (np.array(ink) / 255)
+    seen = overview(Slide(ArrayReader(scene), Geometry(mpp=(16, 16))))
+    assert seen.ink[marked].mean() > 0.8
+    assert seen.mask[45:195, 45:195].all()
