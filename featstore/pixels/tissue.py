@@ -23,7 +23,7 @@ MASK_MPP = 16
 _SHRINK = segmenter.SEGMENTER_MPP // MASK_MPP
 _MARGIN = _SHRINK * (segmenter.REACH + 3 * segmenter.STRIDE)  # with the filters after it
 _TISSUE, _INK = 1, 2
-_FILM_ODDS = 2  # in log odds, against tissue
+_FILM_ODDS = 1.5  # in log odds, against tissue
 
 
 class Masks(NamedTuple):
