@@ -51,6 +51,8 @@ def _classify(rgb: np.ndarray, by_colour: np.ndarray, glass: np.ndarray) -> np.n
         return np.asarray(fine)[: len(rgb), : rgb.shape[1]]
 
     bare, stained, inked = segmenter.class_scores(density)
+    restored = _amid_yellow(density) & (inked > stained)
+    stained[restored], inked[restored] = inked[restored], stained[restored]
     ink_odds = inked - np.maximum(bare, stained)
     beside_ink = ndimage.maximum_filter(ink_odds > 2, 41)
     # What has a stain's colour needs more proof, unless it lies beside certain ink.
@@ -64,6 +66,13 @@ def _classify(rgb: np.ndarray, by_colour: np.ndarray, glass: np.ndarray) -> np.n
     tissue = found & (has_stain | ndimage.minimum_filter(found, 7))
     tissue |= by_colour & ndimage.maximum_filter(found, 11)
     return np.where(ink, np.uint8(_INK), tissue)
+
+
+def _amid_yellow(density: np.ndarray) -> np.ndarray:
+    """MSB and van Gieson's stain are as vivid as pen. But they have yellow, and no pen has."""
+    red, green, blue = np.moveaxis(density, -1, 0)
+    yellow = (blue > 0.6) & (blue > 2.5 * green) & (red < green)
+    return ndimage.uniform_filter(yellow.astype(np.float32), 21) > 0.05
 
 
 def _is_like_film(density: np.ndarray) -> np.ndarray:

@@ -155,6 +155,15 @@ def test_solid_dab_is_not_ink():
     assert mask_of(scene)[60:90, 60:90].all()
 
 
+def test_a_clot_in_vivid_yellow_with_red_strands_is_not_ink():
+    y, x = np.mgrid[-150:150, -250:250]
+    clot = np.hypot(x / 110, y / 30)
+    grain = synthetic.clouds(np.random.default_rng(0), 300, 500, 6)
+    scene = synthetic.glass(300, 500)
+    scene[clot < 1] = np.where(grain[clot < 1, None] > 0.7, (220, 95, 90), (210, 152, 25))
+    assert mask_of(scene, 16)[clot < 0.9].mean() > 0.99
+
+
 @pytest.mark.parametrize("radii", [(300, 200), (140, 120), (420, 180), (400, 35)])
 def test_a_dense_lymph_node_or_a_core_of_one_is_not_ink(radii):
     y, x = np.mgrid[-300:300, -500:500]
