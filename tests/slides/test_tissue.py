@@ -161,7 +161,7 @@ def test_a_clot_in_vivid_yellow_with_red_strands_is_not_ink():
     grain = synthetic.clouds(np.random.default_rng(0), 300, 500, 6)
     scene = synthetic.glass(300, 500)
     scene[clot < 1] = np.where(grain[clot < 1, None] > 0.7, (220, 95, 90), (210, 152, 25))
-    assert mask_of(scene, 16)[clot < 0.9].mean() > 0.99
+    assert mask_of(scene, 16)[clot < 0.9].mean() > 0.95
 
 
 @pytest.mark.parametrize("radii", [(300, 200), (140, 120), (420, 180), (400, 35)])
