@@ -226,14 +226,20 @@ class SlideTask:
         rule = previous.tissue_rule(self._sampling)
         look = partial(survey, slide, stride, stain, self._clock, tissue_rule=rule)
         if old and grid:
-            if not previous.redo:  # a repair writes the mask and the quality anew
-                with suppress(DamagedStoreError):
-                    look = partial(look, mask=self._store[old.id].mask)
-            with suppress(DamagedStoreError):  # then the same survey gives them again
+            try:
                 stored = self._store[old.id].array(grid[0])
+            except DamagedStoreError as error:
+                if not previous.redo:  # in a repair the same survey gives them again
+                    raise SlideError(
+                        "Its stored locations are damaged. Run `featstore extract --repair` first."
+                    ) from error
+            else:
+                if not previous.redo:  # a repair writes the mask and the quality anew
+                    with suppress(DamagedStoreError):
+                        look = partial(look, mask=self._store[old.id].mask)
                 centers = np.rint(stored * old.level0.mpp).astype(np.int64)
                 return look(centers=parents(centers, stride) if grid[1].split > 1 else centers)
-        if not rules.regions_only:
+        if not (self._sampling.regions if self._sampling else rules.regions_only):
             return look()
         self._outlines.require()  # before the survey, which is slow
         return self._outlines.restrict(look())

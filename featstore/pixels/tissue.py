@@ -22,7 +22,10 @@ MASK_MPP = 16
 
 _SHRINK = segmenter.SEGMENTER_MPP // MASK_MPP
 _MARGIN = _SHRINK * (segmenter.REACH + 3 * segmenter.STRIDE)  # with the filters after it
-_TISSUE, _INK = 1, 2
+_TISSUE, _INK, _MAYBE_INK = map(np.uint8, (1, 2, 4))  # bits
+_MAYBE_ODDS = -2
+_LEAST_INK = 150  # of the network's pixels in a stroke, so 0.15 mm²
+_STROKE_LENGTH = 6  # in widths; deep red tissue that is taken for ink is stouter
 _FILM_ODDS = 1.5  # in log odds, against tissue
 
 
@@ -36,8 +39,24 @@ class Masks(NamedTuple):
 def find_tissue(rgb: np.ndarray, glass: np.ndarray, by_colour: np.ndarray) -> Masks:
     """From an (H, W, 3) uint8 slide at `MASK_MPP`, its glass's colour and its `colour_mask`."""
     classes = in_blocks(partial(_classify, glass=DENSITY[glass]), _MARGIN, rgb, by_colour)
-    tissue, ink = classes == _TISSUE, classes == _INK
+    ink = (classes & _INK > 0) | _whole_strokes(classes)
+    tissue = (classes & _TISSUE > 0) & ~ink
     return Masks(tissue | pale_fat(rgb, glass, tissue, ink), ink)
+
+
+def _whole_strokes(classes: np.ndarray) -> np.ndarray:
+    """Pink and violet pen pass for ink only in parts. The rest follows if the whole is slender."""
+    coarse = classes[::_SHRINK, ::_SHRINK]
+    strokes, count = ndimage.label(coarse & _MAYBE_INK)
+    found = np.bincount(strokes[coarse & _INK > 0], minlength=count + 1)
+    whole = np.zeros(coarse.shape, bool)
+    for number, box in enumerate(ndimage.find_objects(strokes), 1):
+        if found[number] >= _LEAST_INK:
+            own = strokes[box] == number
+            width = 2 * ndimage.distance_transform_edt(np.pad(own, 1)).max()
+            if own.sum() >= _STROKE_LENGTH * width**2:
+                whole[box] |= own
+    return whole.repeat(_SHRINK, 0).repeat(_SHRINK, 1)[: len(classes), : classes.shape[1]]
 
 
 def _classify(rgb: np.ndarray, by_colour: np.ndarray, glass: np.ndarray) -> np.ndarray:
@@ -65,14 +84,19 @@ def _classify(rgb: np.ndarray, by_colour: np.ndarray, glass: np.ndarray) -> np.n
     has_stain = (green > 0.04) & (np.maximum(np.abs(green - red), np.abs(green - blue)) > 0.025)
     tissue = found & (has_stain | ndimage.minimum_filter(found, 7))
     tissue |= by_colour & ndimage.maximum_filter(found, 11)
-    return np.where(ink, np.uint8(_INK), tissue)
+    maybe = ndimage.grey_opening(ndimage.minimum_filter(enlarged(ink_odds) > _MAYBE_ODDS, 5), 5)
+    return _TISSUE * tissue | _INK * ink | _MAYBE_INK * (maybe | ink)
 
 
 def _amid_yellow(density: np.ndarray) -> np.ndarray:
-    """MSB and van Gieson's stain are as vivid as pen. But they have yellow, and no pen has."""
+    """MSB and van Gieson's stain are as vivid as a yellow or orange pen, but far less even."""
     red, green, blue = np.moveaxis(density, -1, 0)
     yellow = (blue > 0.6) & (blue > 2.5 * green) & (red < green)
-    return ndimage.uniform_filter(yellow.astype(np.float32), 21) > 0.05
+    if not yellow.any():
+        return yellow
+    uneven = yellow & (np.abs(blue - ndimage.median_filter(blue, 3)) > 0.04 * blue)
+    some, grainy = (ndimage.uniform_filter(m.astype(np.float32), 21) for m in (yellow, uneven))
+    return (some > 0.05) & (grainy > 0.3 * some)
 
 
 def _is_like_film(density: np.ndarray) -> np.ndarray:

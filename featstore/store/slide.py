@@ -151,13 +151,22 @@ class StoredSlide:
 
     @property
     def quality(self) -> dict[str, np.ndarray] | None:
-        """`tissue`, `ink` and `sharpness`: (N,) float32 each, for the first grid's locations.
+        """`tissue`, `ink` and `sharpness`: (N,) float32 each, for `centers`.
 
-        `None` for a slide of tissue rule 1, one without rows, and vectors made elsewhere.
+        `None` for a slide of tissue rule 1, one without rows, vectors made elsewhere, and a grid
+        with another overlap or other outlines than the first.
         """
-        if self._grid != CENTERS or QUALITY not in self.record.arrays:
+        first, own = self.record.sampling, self.sampling
+        if QUALITY not in self.record.arrays or not (first and own):
             return None
-        return dict(zip(QUALITY_COLUMNS, self.array(QUALITY).T, strict=True))
+        if own.with_split(1) != first.with_split(1):
+            return None
+        values = self.array(QUALITY)
+        if self._grid != CENTERS:  # the nearest centre belongs to the same 10× location
+            from scipy.spatial import KDTree
+
+            values = values[KDTree(self.array(CENTERS)).query(self.centers)[1]]
+        return dict(zip(QUALITY_COLUMNS, values.T, strict=True))
 
     @property
     def mask(self) -> np.ndarray | None:

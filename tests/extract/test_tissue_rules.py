@@ -1,5 +1,6 @@
 """Quality per location, slides that are not H&E, and stores of the older tissue rule."""
 
+import os
 import shutil
 
 import numpy as np
@@ -109,6 +110,33 @@ def test_adding_a_set_uses_the_stored_mask_and_still_refuses_another_stain(tmp_p
     done = quick(slides, store, add=True, name="normalised")
     assert done.extracted == ["he"]
     assert "--assume-he" in done.errors["ihc"]
+
+
+def test_no_set_is_added_to_a_slide_whose_centres_are_damaged(tmp_path):
+    path, store = synthetic.write_svs(tmp_path / "a.svs", inked(), 1), tmp_path / "s"
+    quick(path, store)
+    chunk = store / "slides/a/centers/c/0/0"
+    written = chunk.stat()
+    chunk.write_bytes(bytes(written.st_size))
+    os.utime(chunk, ns=(written.st_atime_ns, written.st_mtime_ns))
+    assert "--repair" in quick(path, store, add=True, name="raw", stain="none").errors["a"]
+    assert quick(path, store, repair=True).ok
+    assert quick(path, store, add=True, name="raw", stain="none").ok
+    assert len(featstore.open_store(store)["a"].features("raw-10x")) == 4
+
+
+def test_a_finer_grid_that_is_added_has_the_quality_of_its_10x_locations(tmp_path):
+    scene = synthetic.tissue(448, 896)
+    scene[:, 700:] = 244
+    path, store = synthetic.write_svs(tmp_path / "a.svs", scene, 0.5), tmp_path / "s"
+    quick(path, store)
+    quick(path, store, scales="20", add=True)
+    slide = featstore.open_store(store)["a"]
+    fine, coarse = slide.on_grid_of("20x"), slide.quality["tissue"]
+    assert coarse[0] > coarse[1]
+    assert (
+        fine.quality["tissue"].tolist() == coarse[(fine.centers[:, 0] > 448).astype(int)].tolist()
+    )
 
 
 def test_a_repair_keeps_the_old_rule(old):

@@ -3,6 +3,7 @@ import pytest
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
+from featstore.pixels import tissue
 from featstore.pixels.grid import locations, stride_um
 from featstore.pixels.overview import overview
 from featstore.pixels.settings import StainChoice
@@ -162,6 +163,23 @@ def test_a_clot_in_vivid_yellow_with_red_strands_is_not_ink():
     scene = synthetic.glass(300, 500)
     scene[clot < 1] = np.where(grain[clot < 1, None] > 0.7, (220, 95, 90), (210, 152, 25))
     assert mask_of(scene, 16)[clot < 0.9].mean() > 0.95
+
+
+@pytest.mark.parametrize("pen", [(255, 140, 30), (255, 235, 40)])
+def test_orange_and_yellow_pen_on_glass_are_not_tissue(pen):
+    scene = synthetic.glass(300, 500)
+    scene[130:170, 50:450] = pen
+    assert not mask_of(scene, 16)[135:165, 60:440].any()
+
+
+@pytest.mark.parametrize(
+    ("width", "inked", "whole"), [(30, 40, True), (120, 40, False), (30, 8, False)]
+)
+def test_only_a_slender_shape_with_enough_ink_is_a_whole_stroke(width, inked, whole):
+    classes = np.zeros((200, 400), np.uint8)
+    classes[20 : 20 + width, 20:380] = tissue._MAYBE_INK
+    classes[20 : 20 + width, 20 : 20 + inked] |= tissue._INK
+    np.testing.assert_array_equal(tissue._whole_strokes(classes), (classes > 0) & whole)
 
 
 @pytest.mark.parametrize("radii", [(300, 200), (140, 120), (420, 180), (400, 35)])
