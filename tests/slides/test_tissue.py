@@ -156,12 +156,14 @@ def test_solid_dab_is_not_ink():
     assert mask_of(scene)[60:90, 60:90].all()
 
 
-def test_a_clot_in_vivid_yellow_with_red_strands_is_not_ink():
+def test_a_clot_in_grainy_yellow_with_red_strands_is_not_ink():
     y, x = np.mgrid[-150:150, -250:250]
     clot = np.hypot(x / 110, y / 30)
     grain = synthetic.clouds(np.random.default_rng(0), 300, 500, 6)
     scene = synthetic.glass(300, 500)
     scene[clot < 1] = np.where(grain[clot < 1, None] > 0.7, (220, 95, 90), (210, 152, 25))
+    cells = np.random.default_rng(0).uniform(0.75, 1.25, (150, 250, 1)).repeat(2, 0).repeat(2, 1)
+    scene[clot < 1] = (244 * (scene / 244) ** cells)[clot < 1]
     assert mask_of(scene, 16)[clot < 0.9].mean() > 0.95
 
 
